@@ -1,0 +1,1 @@
+"""The `aiocoll` command and the one-host launcher behind it."""
