@@ -1,0 +1,159 @@
+"""The operations that `aiocoll bench` can time, and the right answer to each.
+
+Each timing loop is spelled out. A shared loop would need a lambda or a wrapper coroutine per call,
+which costs a good part of what a small operation does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from itertools import repeat
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+    from aiocoll import ProcessGroup
+
+Array = NDArray[Any]
+InputOf = Callable[[int], Array]  # rank -> that rank's input
+
+
+@dataclass(frozen=True)
+class Operation:
+    """Sizes and bus factors are those of nccl-tests: a size is that of the larger array."""
+
+    aiocoll_loop: Callable[[ProcessGroup, Array, Array, int], Awaitable[None]]
+    mpi_loop: Callable[[Intracomm, Array, Array, int], None]
+    expected: Callable[[InputOf, int, int], Array]  # (input_of, rank, ranks) -> the result
+    bus_factor: Callable[[int], float]  # ranks -> bus bandwidth / algorithm bandwidth
+    in_place: bool = False
+    cut_in_shares: bool = False  # The size must divide among the ranks.
+    input_is_share: bool = False
+
+
+async def _all_reduce(world: ProcessGroup, x: Array, out: Array, calls: int) -> None:
+    for _ in repeat(None, calls):
+        await world.all_reduce(x)
+
+
+def _mpi_all_reduce(comm: Intracomm, x: Array, out: Array, calls: int) -> None:
+    from mpi4py.MPI import IN_PLACE  # Not at the top, where it would start MPI for every command.
+
+    for _ in repeat(None, calls):
+        comm.Allreduce(IN_PLACE, x)
+
+
+async def _broadcast(world: ProcessGroup, x: Array, out: Array, calls: int) -> None:
+    for _ in repeat(None, calls):
+        await world.broadcast(x, 0)
+
+
+def _mpi_broadcast(comm: Intracomm, x: Array, out: Array, calls: int) -> None:
+    for _ in repeat(None, calls):
+        comm.Bcast(x, 0)
+
+
+async def _all_gather(world: ProcessGroup, x: Array, out: Array, calls: int) -> None:
+    for _ in repeat(None, calls):
+        await world.all_gather(x, out=out)
+
+
+def _mpi_all_gather(comm: Intracomm, x: Array, out: Array, calls: int) -> None:
+    for _ in repeat(None, calls):
+        comm.Allgather(x, out)
+
+
+async def _reduce_scatter(world: ProcessGroup, x: Array, out: Array, calls: int) -> None:
+    for _ in repeat(None, calls):
+        await world.reduce_scatter(x, out=out)
+
+
+def _mpi_reduce_scatter(comm: Intracomm, x: Array, out: Array, calls: int) -> None:
+    for _ in repeat(None, calls):
+        comm.Reduce_scatter_block(x, out)
+
+
+async def _all_to_all(world: ProcessGroup, x: Array, out: Array, calls: int) -> None:
+    for _ in repeat(None, calls):
+        await world.all_to_all(x, out=out)
+
+
+def _mpi_all_to_all(comm: Intracomm, x: Array, out: Array, calls: int) -> None:
+    for _ in repeat(None, calls):
+        comm.Alltoall(x, out)
+
+
+async def _sendrecv(world: ProcessGroup, x: Array, out: Array, calls: int) -> None:
+    right, left = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+    for _ in repeat(None, calls):
+        await world.sendrecv(x, right, out, left)
+
+
+def _mpi_sendrecv(comm: Intracomm, x: Array, out: Array, calls: int) -> None:
+    right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    for _ in repeat(None, calls):
+        comm.Sendrecv(x, right, 0, out, left, 0)
+
+
+def _total(input_of: InputOf, ranks: int) -> Array:
+    total = input_of(0)
+    for rank in range(1, ranks):
+        total = total + input_of(rank)
+    return total
+
+
+def _share(array: Array, rank: int, ranks: int) -> Array:
+    return np.split(array, ranks)[rank].copy()
+
+
+OPERATIONS = {
+    "all_reduce": Operation(
+        _all_reduce,
+        _mpi_all_reduce,
+        expected=lambda input_of, rank, n: _total(input_of, n),
+        bus_factor=lambda n: 2 * (n - 1) / n,
+        in_place=True,
+    ),
+    "broadcast": Operation(
+        _broadcast,
+        _mpi_broadcast,
+        expected=lambda input_of, rank, n: input_of(0),
+        bus_factor=lambda n: 1.0,
+        in_place=True,
+    ),
+    "all_gather": Operation(
+        _all_gather,
+        _mpi_all_gather,
+        expected=lambda input_of, rank, n: np.stack([input_of(peer) for peer in range(n)]),
+        bus_factor=lambda n: (n - 1) / n,
+        cut_in_shares=True,
+        input_is_share=True,
+    ),
+    "reduce_scatter": Operation(
+        _reduce_scatter,
+        _mpi_reduce_scatter,
+        expected=lambda input_of, rank, n: _share(_total(input_of, n), rank, n),
+        bus_factor=lambda n: (n - 1) / n,
+        cut_in_shares=True,
+    ),
+    "all_to_all": Operation(
+        _all_to_all,
+        _mpi_all_to_all,
+        expected=lambda input_of, rank, n: np.concatenate(
+            [_share(input_of(peer), rank, n) for peer in range(n)]
+        ),
+        bus_factor=lambda n: (n - 1) / n,
+        cut_in_shares=True,
+    ),
+    "sendrecv": Operation(
+        _sendrecv,
+        _mpi_sendrecv,
+        expected=lambda input_of, rank, n: input_of((rank - 1) % n),
+        bus_factor=lambda n: 1.0,
+    ),
+}
