@@ -1,0 +1,58 @@
+"""The `aiocoll` command: picks a subcommand, and turns mistakes into one-line errors."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from aiocoll._cli import bench, run
+from aiocoll._cli.arguments import CommandError
+
+# Each has `add_parser(subparsers)`, which sets `execute`: parsed arguments -> exit code.
+_SUBCOMMANDS = (run, bench)
+_USAGE_ERROR = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # Abbreviations would let argparse trip over the arguments meant for a user's script.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(_USAGE_ERROR, f"{self.prog}: error: {message}\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser: argparse.ArgumentParser = _Parser(
+        prog="aiocoll", description="Collective communication for asyncio."
+    )
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    subparsers = parser.add_subparsers(dest="subcommand", title="commands", metavar="COMMAND")
+    for subcommand in _SUBCOMMANDS:
+        subcommand.add_parser(subparsers)
+
+    arguments = parser.parse_args(argv)
+    if arguments.version:
+        print(f"aiocoll {_installed_version()}")
+        return 0
+    if arguments.subcommand is None:
+        parser.error(f"name a command: {', '.join(subparsers.choices)}")
+
+    try:
+        exit_code: int = arguments.execute(arguments)
+    except CommandError as error:
+        print(f"aiocoll {arguments.subcommand}: error: {error}", file=sys.stderr)
+        return _USAGE_ERROR
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return exit_code
+
+
+def _installed_version() -> str:
+    from importlib import metadata  # Slow to import, and every launch passes through this module.
+
+    try:
+        return metadata.version("aiocoll")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"

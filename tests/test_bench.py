@@ -1,0 +1,149 @@
+"""`aiocoll bench` on real ranks, at sizes too small to mean anything."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from aiocoll._cli.arguments import CommandError
+from aiocoll._cli.mpirun import exec_mpirun
+
+DEADLINE = 120
+AIOCOLL = [sys.executable, "-m", "aiocoll"]
+BENCH = [*AIOCOLL, "bench", "--duration", "0.005", "--sizes", "8,3K"]
+MPIRUN = Path(sys.executable).with_name("mpirun")
+OPEN_MPI_AS_ROOT_ON_FEW_CORES = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
+# For 3 ranks: the factor from nccl-tests, and the bytes that a request for 8 turns into.
+OPERATIONS = {
+    "all_reduce": (4 / 3, 8),
+    "broadcast": (1, 8),
+    "all_gather": (2 / 3, 12),
+    "reduce_scatter": (2 / 3, 12),
+    "all_to_all": (2 / 3, 12),
+    "sendrecv": (1, 8),
+}
+
+needs_mpirun = pytest.mark.skipif(not MPIRUN.exists(), reason="no mpirun in this environment")
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*command, exit_code=0, **environment):
+        result = subprocess.run(
+            command,
+            cwd=tmp_path,
+            env=os.environ | environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=DEADLINE,
+        )
+        assert result.returncode == exit_code, result.stdout + result.stderr
+        return result
+
+    return run
+
+
+@pytest.mark.parametrize("op", OPERATIONS)
+def test_bandwidths_follow_nccl_tests(run, op):
+    bus_factor, smallest = OPERATIONS[op]
+    document = json.loads(run(*BENCH, "-n", "3", "--op", op, "--json").stdout)
+    assert (document["format_version"], document["op"], document["ranks"]) == (1, op, 3)
+    assert document["correct"] is True
+    assert [result["bytes"] for result in document["results"]] == [smallest, 3072]
+    for result in document["results"]:
+        timing = result["aiocoll"]
+        assert timing["algbw_gb_per_s"] == pytest.approx(result["bytes"] / timing["time_us"] / 1e3)
+        assert timing["busbw_gb_per_s"] == pytest.approx(timing["algbw_gb_per_s"] * bus_factor)
+        assert result["mpi"] is None
+
+
+def test_a_json_file_comes_with_a_plain_table(run, tmp_path):
+    table = run(*BENCH, "--dtype", "float16", "--json", "out.json").stdout
+    document = json.loads((tmp_path / "out.json").read_text())
+    assert (document["dtype"], document["ranks"]) == ("float16", 2)
+    rows = [line.split() for line in table.splitlines()[2:]]
+    times = [f"{result['aiocoll']['time_us']:.2f}" for result in document["results"]]
+    assert [[*row[:3], row[-1]] for row in rows] == [
+        ["8", "B", times[0], "ok"],
+        ["3", "KiB", times[1], "ok"],
+    ]
+    assert table.replace("\n", "").isprintable()
+
+
+@needs_mpirun
+@pytest.mark.parametrize("op", OPERATIONS)
+def test_compare_starts_mpirun_and_times_both(run, op):
+    document = json.loads(run(*BENCH, "--compare", "--op", op, "--json").stdout)
+    assert (document["ranks"], document["correct"]) == (2, True)
+    assert "MPI" in document["mpi_library"]
+    ratios = [r["mpi"]["time_us"] / r["aiocoll"]["time_us"] for r in document["results"]]
+    assert [result["speedup"] for result in document["results"]] == pytest.approx(ratios)
+    assert document["geometric_mean_speedup"] == pytest.approx(math.sqrt(ratios[0] * ratios[1]))
+
+
+@needs_mpirun
+def test_under_a_launcher_it_joins_that_job(run):
+    command = [MPIRUN, "-n", "2", *BENCH, "--compare", "--transport", "mpi"]
+    title, library, _columns, *rows, mean = run(
+        *command, **OPEN_MPI_AS_ROOT_ON_FEW_CORES
+    ).stdout.splitlines()
+    assert title == "awaited all_reduce, float32, 2 ranks, transport mpi"
+    assert "MPI" in library
+    assert [row.split()[-1] for row in rows] == ["ok", "ok"]
+    assert mean.startswith("geometric mean speedup: ")
+
+
+def test_one_wrong_element_on_one_rank_fails_the_run(run, tmp_path):
+    (tmp_path / "faulty.py").write_text("""
+import dataclasses, sys
+from aiocoll._cli.bench_operations import OPERATIONS
+from aiocoll._cli.main import main
+
+sound = OPERATIONS["all_reduce"]
+
+async def faulty(world, x, out, calls):
+    await sound.aiocoll_loop(world, x, out, calls)
+    if world.rank == 1 and x.size > 2:
+        x[-1] *= 2
+
+OPERATIONS["all_reduce"] = dataclasses.replace(sound, aiocoll_loop=faulty)
+sys.exit(main())
+""")
+    result = run(*AIOCOLL, "run", "-n", "2", "faulty.py", *BENCH[len(AIOCOLL) :], exit_code=1)
+    assert [row.split()[-1] for row in result.stdout.splitlines()[2:]] == ["ok", "WRONG"]
+    assert "results differ from NumPy's at 3 KiB" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ("--sizes 8,1X", "'1X' is not a size"),
+        ("--sizes 0", "'0' is not a size"),
+        ("--compare --dtype float16", "float16 is not one"),
+        ("--json missing/out.json", "cannot write missing/out.json"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, options, complaint):
+    (line,) = run(*BENCH, *options.split(), exit_code=2).stderr.splitlines()
+    assert complaint in line
+
+
+def test_a_rank_count_must_agree_with_the_launcher(run):
+    result = run(*AIOCOLL, "run", "-n", "2", *BENCH[1:], "-n", "3", exit_code=2)
+    assert "-n is 3, but the launcher's job has size 2" in result.stderr
+
+
+def test_a_missing_mpirun_says_how_to_get_one(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(CommandError, match=r"no mpirun .* aiocoll\[mpich\]"):
+        exec_mpirun(["true"], 2)
