@@ -1,0 +1,68 @@
+"""The digits example learns, and gets the same weights however the work is shared."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+DEADLINE = 180
+EXAMPLE = Path(__file__).parent.parent / "examples" / "train_digits.py"
+MPIRUN = Path(sys.executable).with_name("mpirun")
+AIOCOLL_RUN = [sys.executable, "-m", "aiocoll", "run"]
+OPEN_MPI_AS_ROOT_ON_FEW_CORES = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
+
+pytestmark = pytest.mark.skipif(
+    importlib.util.find_spec("sklearn") is None, reason="the example needs scikit-learn"
+)
+
+
+def run(command, directory):
+    return subprocess.run(
+        command,
+        cwd=directory,
+        env=os.environ | OPEN_MPI_AS_ROOT_ON_FEW_CORES,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE,
+    )
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ranks"),
+    [
+        pytest.param([sys.executable], 1, id="alone"),
+        pytest.param([*AIOCOLL_RUN, "-n", "3"], 3, id="uneven-shares"),
+        pytest.param(
+            [MPIRUN, "-n", "2", sys.executable],
+            2,
+            id="mpirun",
+            marks=pytest.mark.skipif(not MPIRUN.exists(), reason="no mpirun in this environment"),
+        ),
+    ],
+)
+def test_it_learns_and_matches_training_alone(launcher, ranks, tmp_path):
+    result = run([*launcher, EXAMPLE], tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert f"ranks: {ranks}\n" in result.stdout
+    assert result.stdout.count("epoch  1/") == 1
+    assert float(re.search(r"final held-out accuracy: (\S+)%", result.stdout)[1]) >= 95
+    assert float(re.search(r"from training alone: (\S+)", result.stdout)[1]) < 1e-9
+
+
+def test_it_fails_when_a_rank_contributes_nothing(tmp_path):
+    source = EXAMPLE.read_text()
+    faulty = source.replace("all_reduce(gradient,", "all_reduce(gradient * (world.rank == 0),")
+    assert faulty != source
+    (tmp_path / "faulty.py").write_text(faulty)
+    result = run([*AIOCOLL_RUN, "-n", "2", "faulty.py"], tmp_path)
+    assert result.returncode == 1
+    assert "FAILED" in result.stderr
