@@ -1,0 +1,88 @@
+/* Making and unmaking an engine. */
+#include "internal.h"
+#include "queue_link.h"
+
+static void add_link(Engine *engine, Link *link)
+{
+    for (int i = 0; i < engine->link_count; i++)
+        if (engine->links[i] == link)
+            return;
+    engine->links[engine->link_count++] = link;
+}
+
+Engine *engine_new(const Settings *settings, Link *const *routes, Mailbox *service)
+{
+    Engine *engine = allocate_zeroed(sizeof *engine);
+    int size = settings->size;
+    pthread_mutex_init(&engine->mutex, NULL);
+    engine->settings = *settings;
+    engine->service = service;
+    engine->next_deadline = NEVER;
+    engine->loopback = queue_link_new(size, settings->chunk_bytes, settings->chunk_bytes, NULL);
+    engine->peers = allocate_zeroed(size * sizeof(Peer));
+    for (int rank = 0; rank < size; rank++) {
+        Peer *peer = &engine->peers[rank];
+        peer->link = rank == settings->rank ? queue_link_base(engine->loopback) : routes[rank];
+        peer->window = larger(2, peer->link->window_bytes / settings->chunk_bytes);
+        peer->credit = settings->credit_bytes;
+        list_init(&peer->outbox);
+        list_init(&peer->blocked);
+        list_init(&peer->borrowed);
+        list_init(&peer->in_congested);
+        add_link(engine, peer->link);
+    }
+
+    Table *tables[] = {&engine->contexts, &engine->entries, &engine->sends, &engine->arrivals};
+    for (size_t i = 0; i < sizeof tables / sizeof *tables; i++)
+        table_init(tables[i]);
+    List *lists[] = {&engine->all_contexts, &engine->ready,   &engine->congested,
+                     &engine->closing,      &engine->notices, &engine->failures};
+    for (size_t i = 0; i < sizeof lists / sizeof *lists; i++)
+        list_init(lists[i]);
+    for (int i = 0; i < 2; i++)
+        engine->scratch[i] =
+            must_have(allocate_payload(larger(settings->chunk_bytes, settings->ride_bytes)));
+    engine->inputs = allocate(size * sizeof(char *));
+    engine->outputs = allocate(size * sizeof(char *));
+    return engine;
+}
+
+int engine_start(Engine *engine) { return progress_start(engine); }
+
+void engine_stop(Engine *engine)
+{
+    progress_stop(engine);
+    engine_lock(engine);
+    for (int rank = 0; rank < engine->settings.size; rank++)
+        frames_forget_peer(engine, rank);
+    engine->link_count = 0;
+    contexts_advance_closing(engine);
+    engine_unlock(engine);
+}
+
+void engine_free(Engine *engine)
+{
+    engine_stop(engine);
+    contexts_free(engine);
+    parcels_free(engine, &engine->notices);
+    queue_link_free(engine->loopback);
+    free(engine->contexts.buckets);
+    free(engine->entries.buckets);
+    free(engine->sends.buckets);
+    free(engine->arrivals.buckets);
+    free(engine->scratch[0]);
+    free(engine->scratch[1]);
+    free(engine->inputs);
+    free(engine->outputs);
+    free(engine->peers);
+    pthread_mutex_destroy(&engine->mutex);
+    free(engine);
+}
+
+bool engine_is_lost(Engine *engine, int peer)
+{
+    engine_lock(engine);
+    bool lost = engine->peers[peer].lost;
+    engine_unlock(engine);
+    return lost;
+}

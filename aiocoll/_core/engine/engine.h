@@ -1,0 +1,215 @@
+/* The engine as its binding sees it. One engine serves one rank of one world and its subgroups.
+   Functions that take an Engine take its lock themselves. Nothing here needs the GIL. */
+#pragma once
+
+#include "kernels.h"
+#include "link.h"
+#include "mailbox.h"
+#include "table.h"
+#include "view.h"
+
+typedef struct Engine Engine;
+typedef struct Context Context; /* the engine's side of a group */
+
+#define ANY_RANK (-1)
+#define LOCAL (-1)
+#define NAMED_KEY (UINT64_C(1) << 63) /* other collectives are keyed by their sequence number */
+#define TAG_KEY (UINT64_C(1) << 62)
+#define NEXT_IN_ORDER 0
+
+/* ---- Plans: built in Python, as flat arrays of these records ---- */
+
+/* Piece `part` of `parts` of a view (peer is LOCAL), or a numbered stream to or from a member. */
+typedef struct {
+    int32_t peer, index, part, parts;
+} Port;
+
+/* Folds its inputs, in order, into each of its outputs, one chunk at a time. */
+typedef struct {
+    Port extent; /* the local piece whose length every port has */
+    int32_t first_port, input_count, output_count;
+    int32_t after; /* a step that must stay ahead of this one, or -1 */
+} Step;
+
+/* How to finish from the payloads of the opening exchange, when they are small. */
+typedef struct {
+    int32_t possible;
+    int32_t root;        /* the only rank that contributes view 0, or ANY_RANK for all */
+    int32_t first, last; /* the contributions that this rank uses; none if first > last */
+    int32_t part, parts; /* the piece of each that it uses */
+    int32_t reduces;     /* fold them, or else join them */
+    int32_t output;      /* the view that takes the result */
+} Shortcut;
+
+typedef struct {
+    Shortcut shortcut;
+    int32_t step_count, port_count;
+    Step steps[]; /* followed by the ports */
+} Plan;
+
+/* ---- Operations ---- */
+
+typedef enum { OP_COLLECTIVE, OP_SEND, OP_RECEIVE, OP_CLOSE } OpKind;
+
+typedef enum {
+    STATE_PENDING,
+    STATE_MATCHED,
+    STATE_DIAGNOSING, /* failed and rid of its arrays, while Python finds out whom to blame */
+    STATE_FINISHED,
+} OpState;
+
+typedef enum {
+    OUTCOME_SUCCESS,
+    OUTCOME_MISMATCH,
+    OUTCOME_TIMEOUT,   /* `culprit` gave up first */
+    OUTCOME_TOO_LATE,  /* `culprit` had given up before this rank called */
+    OUTCOME_BROKEN,    /* an earlier unnamed collective timed out */
+    OUTCOME_PEER_GONE, /* `culprit` left */
+    OUTCOME_ALL_GONE,  /* an any-source receive has no source left */
+    OUTCOME_CLOSED,
+    OUTCOME_WITHDRAWN,
+    OUTCOME_NO_MEMORY, /* on `culprit` */
+} Outcome;
+
+#define LABEL_BYTES 48
+
+/* One line of the history, which other processes read. */
+typedef struct {
+    uint64_t serial, context, key, dtype;
+    int64_t count, started;
+    int32_t peer;
+    uint8_t verb, outcome, state, name_bytes;
+    char name[LABEL_BYTES];
+} Record;
+
+typedef struct Op {
+    /* Set by the binding before it submits. */
+    OpKind kind;
+    Context *context;
+    uint64_t key;
+    uint64_t digest; /* of a collective's signature */
+    uint64_t dtype;
+    int64_t count, started, deadline;
+    int peer; /* the other side, or a root. A receive's source once it is matched */
+    View *views;
+    int view_count;
+    const Plan *plan; /* NULL: the call was refused, and only takes its turn */
+    Element element;
+    Reduction reduction;
+    int verb;
+    const char *name;
+    int name_bytes;
+    void *owner;
+
+    /* Results. */
+    atomic_int state;
+    Outcome outcome;
+    int culprit;
+    uint64_t clock; /* logical time; the same on all members after the opening exchange */
+    uint64_t found_dtype; /* of the message that a receive refused */
+    int64_t found_bytes;
+    int64_t matched_at, finished_at; /* only while tracing */
+    int turn;                        /* uses of its name that were ahead when it failed */
+
+    /* The engine's own. */
+    atomic_int references;
+    List in_context, in_entry, in_queue;
+    struct Entry *entry;
+    Watch *watches;
+    Record *record;
+    bool moving; /* counted among the engine's transfers */
+    union {
+        struct {
+            List openings, chunks;
+            struct Run *run;
+            int64_t stride, riding_bytes;
+            uint8_t flags;
+            bool ghost, opened_cleanly;
+            Outcome reason; /* that a ghost passes on, with `blamed` */
+            int blamed;
+        } collective;
+        struct {
+            TableNode by_id;
+            int64_t bytes, sent, view_offset;
+            int view_index;
+        } send;
+        struct {
+            struct Message *message;
+            int source;
+        } receive;
+    };
+} Op;
+
+Op *op_new(OpKind, Context *, int64_t started);
+void op_release(Op *);
+
+static inline OpState op_state(const Op *op)
+{
+    return (OpState)atomic_load_explicit(&op->state, memory_order_acquire);
+}
+
+/* ---- Engines ---- */
+
+typedef struct {
+    int rank, size;
+    int64_t chunk_bytes;  /* the same on every rank, and within every link's frame */
+    int64_t ride_bytes;   /* most that one opening exchange may bring to a rank */
+    int64_t eager_bytes;  /* largest send that does not wait for its receive */
+    int64_t credit_bytes; /* of such sends that one peer may hold; the same on every rank */
+    bool oversubscribed, tracing;
+    Record *history;
+    int history_length;
+} Settings;
+
+/* `routes[peer]` is the link to each other rank. `service` is rung when there are events. */
+Engine *engine_new(const Settings *, Link *const *routes, Mailbox *service);
+int engine_start(Engine *); /* 0 or an errno */
+/* Joins the progress thread and lets go of the links. Every context must be closed. */
+void engine_stop(Engine *);
+void engine_free(Engine *);
+void engine_lock(Engine *);
+void engine_unlock(Engine *);
+
+#define MAX_IN_FLIGHT 262144
+int engine_in_flight(const Engine *);
+
+void engine_submit(Engine *, Op *);
+/* Works on the calling thread until `op` is finished, `patience` nanoseconds pass with nothing to
+   do, or the clock reaches `until`. With no op, works while there is work. Says if any was done. */
+bool engine_drive(Engine *, Op *, int64_t patience, int64_t until);
+/* Tells the progress thread that no caller is about to drive. `caller_sleeps` asks it to share its
+   core generously, which would starve it beside a caller that computes. */
+void engine_hand_off(Engine *, bool caller_sleeps);
+/* False, and nothing will be posted, if the op is finished. */
+bool engine_watch(Engine *, Op *, Mailbox *, uint64_t ticket, bool when_matched);
+void engine_unwatch(Engine *, Op *, uint64_t ticket);
+
+/* Receives. A finished one keeps its message until it is consumed or withdrawn. */
+bool engine_withdraw(Engine *, Op *);
+bool engine_consume(Engine *, Op *); /* false: no memory for an unsized view */
+/* Saves a finished receive's message from its array, which is about to be reused. */
+bool engine_preserve(Engine *, Op *);
+
+/* ---- Events, for Python's service thread ---- */
+
+void engine_notify(Engine *, int peer, const char *payload, size_t bytes);
+char *engine_next_notice(Engine *, int *peer, size_t *bytes); /* the caller frees it */
+void *engine_next_failure(Engine *); /* the owner of an op that is newly STATE_DIAGNOSING */
+void engine_diagnosed(Engine *, Op *);
+/* The owner of the oldest unfinished collective, or NULL. */
+void *engine_oldest_collective(Engine *, Context *);
+bool engine_has_called(Engine *, uint64_t context, uint64_t key, int turn);
+bool engine_is_lost(Engine *, int peer);
+
+/* ---- Contexts ---- */
+
+typedef enum { PRESENT, LEAVING, LEFT, FAILED, LOST } Presence;
+
+/* `members` lists engine ranks in group order. A round of the opening exchange reaches
+   `radix - 1` of them. */
+Context *context_open(Engine *, uint64_t id, const int *members, int size, int radix);
+/* Fails what is pending and tells the members why. Follow with an OP_CLOSE to see the news out. */
+void context_abort(Engine *, Context *, const char *reason, size_t bytes);
+void context_release(Engine *, Context *);
+/* `*reason` is NULL or lives as long as the context. */
+Presence context_presence(Engine *, Context *, int member, const char **reason, size_t *bytes);

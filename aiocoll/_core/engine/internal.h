@@ -1,0 +1,217 @@
+/* What the engine's parts share. Everything here runs under the engine's lock. */
+#pragma once
+
+#include <pthread.h>
+
+#include "engine.h"
+
+typedef enum {
+    /* Collectives. `key` finds the operation. */
+    FRAME_OPEN,  /* digest, clock, flags; with OPEN_ABANDONED also channel and aux, as in FAIL */
+    FRAME_FAIL,  /* channel: outcome; aux: culprit; clock: 0 for the sender's latest OPEN */
+    FRAME_CHUNK, /* clock, channel; digest: bytes in the whole stream */
+    FRAME_ACK,   /* clock, channel; digest: chunks read so far */
+    /* Messages. `aux` is the sender's number for the transfer. */
+    FRAME_OFFER, /* key: tag; digest: dtype; clock: bytes; flags: OFFER_INLINE */
+    FRAME_ACCEPT,
+    FRAME_PIECE,
+    FRAME_RETRACT,
+    FRAME_CREDIT, /* digest: bytes given back */
+    /* Contexts. */
+    FRAME_LEAVING, /* clock: unnamed collectives called */
+    FRAME_GOODBYE, /* the same; channel: presence; payload: why */
+    /* Engines. */
+    FRAME_NOTICE,   /* payload: for Python */
+    FRAME_FRAGMENT, /* digest: bytes in the payload that the next other frame completes */
+} FrameKind;
+
+enum { OPEN_DISAGREE = 1, OPEN_NO_PAYLOAD = 2, OPEN_ABANDONED = 4, OFFER_INLINE = 1 };
+
+typedef union {
+    struct {
+        uint8_t kind, flags;
+        uint16_t channel;
+        uint32_t aux;
+        uint64_t context, key, digest, clock;
+    };
+    RawHeader raw;
+} Header;
+
+/* A received frame. Its payload stays in the link for as long as the link can spare the room. */
+typedef struct {
+    Header header;
+    int peer;
+    int distance; /* of an opening: how many ranks above this one its sender is */
+    int64_t bytes;
+    const char *payload;
+    uintptr_t token;
+    bool on_heap;
+    List in_queue, in_borrowed;
+    char small[SMALL_PAYLOAD];
+} Parcel;
+
+/* All that waits under one sequence number, name or tag. */
+typedef struct Entry {
+    TableNode node;
+    Context *context;
+    List ops;   /* collectives in turn, or posted receives */
+    List early; /* openings, or messages */
+    List in_context;
+} Entry;
+
+static inline bool holds_messages(const Entry *entry)
+{
+    return (entry->node.key & (NAMED_KEY | TAG_KEY)) == TAG_KEY;
+}
+
+typedef struct {
+    Presence presence;
+    uint64_t collectives_called;
+    char *reason;
+    size_t reason_bytes;
+    bool reported; /* to an any-source receive */
+} Departure;
+
+struct Context {
+    TableNode node;
+    /* UNBORN holds frames from members that made the group sooner. */
+    enum { CONTEXT_UNBORN, CONTEXT_OPEN, CONTEXT_LEAVING, CONTEXT_CLOSED } phase;
+    int rank, size, radix;
+    int *members;          /* group rank -> engine rank */
+    int *member_of;        /* engine rank -> group rank */
+    Departure *departures; /* by engine rank; NULL while nobody has left */
+    uint64_t collectives_called;
+    bool broken, owned;
+    List ops;      /* unfinished, oldest first */
+    List arrivals; /* messages that are still in their senders' arrays, wholly or in part */
+    List entries, closers, in_engine, in_closing;
+};
+
+typedef struct {
+    Link *link;
+    int window; /* chunks */
+    bool lost;
+    int64_t credit, credit_owed;
+    List outbox;   /* frames that found the link full */
+    List blocked;  /* ops that did */
+    List borrowed; /* parcels, oldest first */
+    List in_congested;
+    struct Queued *writing; /* between frame_begin and frame_end, if not straight into the link */
+    char *assembly;
+    int64_t assembled;
+} Peer;
+
+#define MAX_LINKS 4
+
+struct Engine {
+    pthread_mutex_t mutex;
+    atomic_int contenders; /* threads waiting for the mutex */
+    atomic_int attendants; /* callers inside engine_drive */
+    atomic_int in_flight;
+    Settings settings;
+    Peer *peers;
+    Link *links[MAX_LINKS];
+    int link_count;
+    struct QueueLink *loopback;
+
+    Table contexts, entries, sends, arrivals;
+    List all_contexts;
+    List ready;     /* ops that may be able to move a chunk */
+    List congested; /* peers with an outbox or blocked ops */
+    List closing;   /* contexts that have a closer */
+    uint64_t clock, serial, messages_seen;
+    uint32_t last_send_id;
+    int64_t riding_bytes;
+    int transfers;
+    int history_cursor;
+    char *scratch[2];
+    const char **inputs; /* room for a pointer per rank */
+    char **outputs;
+
+    Mailbox *service;
+    List notices, failures;
+
+    pthread_t thread;
+    bool started, stopping;
+    int kick; /* eventfd */
+    enum { THREAD_WORKING, THREAD_NAPPING, THREAD_ASLEEP } thread_state;
+    uint64_t calls; /* entries by callers, from which the thread tells that they are active */
+    bool handed_off, yields_to_waiters;
+    _Atomic int64_t next_deadline;
+};
+
+/* frames.c */
+char *frame_begin(Engine *, int peer, int64_t bytes); /* never full: it queues if it must */
+void frame_end(Engine *, int peer, const Header *, int64_t bytes);
+void frame_send(Engine *, int peer, const Header *);
+char *frame_reserve(Engine *, int peer, int64_t bytes, Op *); /* NULL: the op waits for room */
+void frame_commit(Engine *, int peer, const Header *, int64_t bytes);
+bool frames_relieve(Engine *);
+bool frames_receive(Engine *, const Op *awaited);
+bool frames_receive_from(Engine *, Link *, const Op *awaited);
+void frames_forget_peer(Engine *, int peer);
+void parcel_free(Engine *, Parcel *);
+void parcels_free(Engine *, List *);
+
+/* ops.c */
+Entry *entry_find(Engine *, uint64_t context, uint64_t key);
+Entry *entry_require(Engine *, Context *, uint64_t key);
+void entry_tidy(Engine *, Entry *);
+void op_schedule(Engine *, Op *);
+void op_matched(Engine *, Op *);
+void op_moving(Engine *, Op *, bool);
+void op_finish(Engine *, Op *, Outcome, int culprit);
+void op_fail(Engine *, Op *, Outcome, int culprit); /* from any state, telling those concerned */
+void ops_expire(Engine *, int64_t now);
+
+/* agree.c */
+void collective_start(Engine *, Op *);
+void collective_frame(Engine *, Parcel *);
+void collective_abandon(Engine *, Op *, Outcome, int culprit);
+void collective_complete(Engine *, Op *);
+void collectives_review(Engine *, Entry *);
+void collectives_drop(Engine *, Entry *);
+
+/* execute.c */
+void shortcut_finish(Engine *, Op *, const char **contributions);
+void run_start(Engine *, Op *);
+void run_frame(Engine *, Op *, Parcel *);
+void run_advance(Engine *, Op *);
+void run_free(Engine *, Op *);
+
+/* sends.c */
+void send_start(Engine *, Op *);
+void send_frame(Engine *, Parcel *);
+void send_advance(Engine *, Op *);
+void send_fail(Engine *, Op *, Outcome, int culprit);
+void sends_review(Engine *, Context *);
+int64_t eager_cost(int64_t bytes);
+
+/* receives.c */
+void receive_start(Engine *, Op *);
+void receive_frame(Engine *, Parcel *);
+bool receive_fail(Engine *, Op *, Outcome, int culprit);
+void receives_review(Engine *, Context *);
+void receives_withdraw_unmatched(Engine *, Context *);
+void arrivals_cancel(Engine *, Context *, int peer);
+void messages_drop(Engine *, Entry *);
+
+/* contexts.c */
+Context *context_require(Engine *, uint64_t id);
+void context_close(Engine *, Op *);
+void context_frame(Engine *, Parcel *);
+void contexts_lose_peer(Engine *, int peer);
+bool contexts_advance_closing(Engine *);
+void contexts_free(Engine *);
+
+static inline Presence presence_of(const Context *context, int member)
+{
+    return context->departures ? context->departures[context->members[member]].presence : PRESENT;
+}
+
+/* progress.c */
+int progress_start(Engine *);
+void progress_stop(Engine *);
+void progress_expect(Engine *, int64_t deadline);
+void caller_enter(Engine *);
+void caller_leave(Engine *);

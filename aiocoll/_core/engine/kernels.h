@@ -1,0 +1,30 @@
+/* Reductions, in the widest vector instructions that this processor has. */
+#pragma once
+
+#include "base.h"
+
+typedef enum {
+    ELEMENT_BOOL,
+    ELEMENT_INT8, ELEMENT_INT16, ELEMENT_INT32, ELEMENT_INT64,
+    ELEMENT_UINT8, ELEMENT_UINT16, ELEMENT_UINT32, ELEMENT_UINT64,
+    ELEMENT_FLOAT16, ELEMENT_BFLOAT16, ELEMENT_FLOAT32, ELEMENT_FLOAT64,
+    ELEMENT_COMPLEX64, ELEMENT_COMPLEX128,
+    ELEMENT_OPAQUE, /* moves, but has no arithmetic */
+    ELEMENT_KINDS
+} Element;
+
+typedef enum {
+    REDUCE_SUM, REDUCE_MAX, REDUCE_MIN, REDUCE_PROD, REDUCE_AVG,
+    REDUCE_BAND, REDUCE_BOR, REDUCE_BXOR,
+    REDUCE_KINDS
+} Reduction;
+
+/* Selects the best instruction set, or the named one. Returns its name, or NULL if the processor
+   lacks the named one. */
+const char *kernels_select(const char *name);
+bool reduction_defined(Element, Reduction);
+
+/* Folds `count` inputs from left to right. `out` may be one of them. `copy` is NULL, or a second
+   place for the result that is none of them. No pointer need be aligned. */
+void reduce(Element, Reduction, const char *const *inputs, int count, int64_t bytes, char *out,
+            char *copy);

@@ -1,0 +1,84 @@
+#include "mailbox.h"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+struct Mailbox {
+    _Atomic(Watch *) posted; /* newest first */
+    atomic_int references;   /* the owner's, and one for each watch not yet posted */
+    int descriptor;
+};
+
+Mailbox *mailbox_new(void)
+{
+    int descriptor = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    if (descriptor < 0)
+        return NULL;
+    Mailbox *mailbox = allocate_zeroed(sizeof *mailbox);
+    mailbox->references = 1;
+    mailbox->descriptor = descriptor;
+    return mailbox;
+}
+
+void mailbox_release(Mailbox *mailbox)
+{
+    if (atomic_fetch_sub(&mailbox->references, 1) > 1)
+        return;
+    for (Watch *watch = mailbox->posted, *next; watch; watch = next) {
+        next = watch->next;
+        free(watch);
+    }
+    close(mailbox->descriptor);
+    free(mailbox);
+}
+
+int mailbox_descriptor(const Mailbox *mailbox) { return mailbox->descriptor; }
+
+void mailbox_ring(Mailbox *mailbox) { eventfd_write(mailbox->descriptor, 1); }
+
+void mailbox_sleep(Mailbox *mailbox, int64_t nanoseconds)
+{
+    struct pollfd readable = {.fd = mailbox->descriptor, .events = POLLIN};
+    struct timespec limit = {nanoseconds / SECOND, nanoseconds % SECOND};
+    ppoll(&readable, 1, &limit, NULL);
+}
+
+Watch *mailbox_collect(Mailbox *mailbox)
+{
+    eventfd_t rings;
+    eventfd_read(mailbox->descriptor, &rings); /* first, so that no later post goes unheard */
+    Watch *oldest_first = NULL;
+    for (Watch *watch = atomic_exchange(&mailbox->posted, NULL), *next; watch; watch = next) {
+        next = watch->next;
+        watch->next = oldest_first;
+        oldest_first = watch;
+    }
+    return oldest_first;
+}
+
+Watch *watch_new(Mailbox *mailbox, uint64_t ticket, bool when_matched)
+{
+    Watch *watch = allocate(sizeof *watch);
+    *watch = (Watch){.mailbox = mailbox, .ticket = ticket, .when_matched = when_matched};
+    atomic_fetch_add(&mailbox->references, 1);
+    return watch;
+}
+
+void watch_post(Watch *watch)
+{
+    Mailbox *mailbox = watch->mailbox;
+    Watch *newest = mailbox->posted;
+    do
+        watch->next = newest;
+    while (!atomic_compare_exchange_weak(&mailbox->posted, &newest, watch));
+    if (!newest)
+        mailbox_ring(mailbox);
+    mailbox_release(mailbox);
+}
+
+void watch_discard(Watch *watch)
+{
+    mailbox_release(watch->mailbox);
+    free(watch);
+}

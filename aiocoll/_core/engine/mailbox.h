@@ -1,0 +1,27 @@
+/* Carries completions to a sleeping thread or event loop, through one descriptor. */
+#pragma once
+
+#include "base.h"
+
+typedef struct Mailbox Mailbox;
+
+/* One request to be told. It belongs to an operation until it is posted to its mailbox. */
+typedef struct Watch {
+    struct Watch *next;
+    Mailbox *mailbox;
+    uint64_t ticket;
+    bool when_matched; /* post as soon as there is data to move, not only at the end */
+} Watch;
+
+Mailbox *mailbox_new(void); /* NULL, with errno, if there is no descriptor left */
+void mailbox_release(Mailbox *);
+int mailbox_descriptor(const Mailbox *);
+void mailbox_ring(Mailbox *);
+/* Sleeps until it rings, a signal arrives or the time is up. */
+void mailbox_sleep(Mailbox *, int64_t nanoseconds);
+/* All posted watches, oldest first. The caller frees each. */
+Watch *mailbox_collect(Mailbox *);
+
+Watch *watch_new(Mailbox *, uint64_t ticket, bool when_matched);
+void watch_post(Watch *);
+void watch_discard(Watch *);

@@ -1,0 +1,315 @@
+/* The life of an operation: its entry, history record, watchers, deadline and single exit. */
+#include "internal.h"
+
+Entry *entry_find(Engine *engine, uint64_t context, uint64_t key)
+{
+    return (Entry *)table_find(&engine->entries, context, key);
+}
+
+Entry *entry_require(Engine *engine, Context *context, uint64_t key)
+{
+    Entry *entry = entry_find(engine, context->node.key, key);
+    if (!entry) {
+        entry = allocate(sizeof *entry);
+        entry->context = context;
+        list_init(&entry->ops);
+        list_init(&entry->early);
+        list_append(&context->entries, &entry->in_context);
+        table_insert(&engine->entries, &entry->node, context->node.key, key);
+    }
+    return entry;
+}
+
+void entry_tidy(Engine *engine, Entry *entry)
+{
+    if (list_empty(&entry->ops) && list_empty(&entry->early)) {
+        table_remove(&engine->entries, &entry->node);
+        list_remove(&entry->in_context);
+        free(entry);
+    }
+}
+
+Op *op_new(OpKind kind, Context *context, int64_t started)
+{
+    /* Field by field: clearing the whole record costs more than the rest of this function. */
+    Op *op = allocate(sizeof *op);
+    op->kind = kind;
+    op->context = context;
+    op->key = op->digest = op->dtype = op->clock = 0;
+    op->count = op->matched_at = op->finished_at = 0;
+    op->started = started;
+    op->deadline = NEVER;
+    op->peer = op->culprit = ANY_RANK;
+    op->views = NULL;
+    op->plan = NULL;
+    op->view_count = op->verb = op->name_bytes = op->turn = 0;
+    op->owner = NULL;
+    op->outcome = OUTCOME_SUCCESS;
+    atomic_init(&op->state, STATE_PENDING);
+    atomic_init(&op->references, 1);
+    list_init(&op->in_context);
+    list_init(&op->in_entry);
+    list_init(&op->in_queue);
+    op->entry = NULL;
+    op->watches = NULL;
+    op->record = NULL;
+    op->moving = false;
+    op->receive.message = NULL;
+    return op;
+}
+
+void op_release(Op *op)
+{
+    if (atomic_load_explicit(&op->references, memory_order_acquire) == 1
+        || atomic_fetch_sub(&op->references, 1) == 1)
+        free(op);
+}
+
+static void count_in_flight(Engine *engine, int change)
+{
+    atomic_store_explicit(&engine->in_flight, engine_in_flight(engine) + change,
+                          memory_order_relaxed);
+}
+
+int engine_in_flight(const Engine *engine)
+{
+    return atomic_load_explicit(&engine->in_flight, memory_order_relaxed);
+}
+
+/* Takes the next line of the history that no unfinished op holds, if one is near. */
+static void record_start(Engine *engine, Op *op)
+{
+    for (int tries = 0; tries < 8; tries++) {
+        Record *record = &engine->settings.history[engine->history_cursor];
+        if (++engine->history_cursor == engine->settings.history_length)
+            engine->history_cursor = 0;
+        if (record->serial && record->state != STATE_FINISHED)
+            continue;
+        record->serial = ++engine->serial;
+        record->context = op->context->node.key;
+        record->key = op->key;
+        record->dtype = op->dtype;
+        record->count = op->count;
+        record->started = op->started;
+        record->peer = op->peer;
+        record->verb = op->verb;
+        record->state = STATE_PENDING;
+        record->name_bytes = smaller(op->name_bytes, LABEL_BYTES);
+        if (op->name_bytes)
+            memcpy(record->name, op->name, record->name_bytes);
+        op->record = record;
+        return;
+    }
+}
+
+void engine_submit(Engine *engine, Op *op)
+{
+    Context *context = op->context;
+    caller_enter(engine);
+    count_in_flight(engine, 1);
+    if (op->deadline != NEVER)
+        progress_expect(engine, op->deadline);
+    if (op->kind == OP_CLOSE) {
+        context_close(engine, op);
+    } else if (context->phase != CONTEXT_OPEN) {
+        op_finish(engine, op, OUTCOME_CLOSED, ANY_RANK);
+    } else {
+        if (op->kind == OP_COLLECTIVE && op->key == NEXT_IN_ORDER)
+            op->key = ++context->collectives_called;
+        list_append(&context->ops, &op->in_context);
+        record_start(engine, op);
+        if (op->kind == OP_COLLECTIVE)
+            collective_start(engine, op);
+        else if (op->kind == OP_SEND)
+            send_start(engine, op);
+        else
+            receive_start(engine, op);
+    }
+    caller_leave(engine);
+}
+
+void op_schedule(Engine *engine, Op *op)
+{
+    list_remove(&op->in_queue);
+    list_append(&engine->ready, &op->in_queue);
+}
+
+static void set_state(Op *op, OpState state)
+{
+    if (op->record) {
+        op->record->outcome = op->outcome;
+        op->record->state = state;
+    }
+    atomic_store_explicit(&op->state, state, memory_order_release);
+}
+
+void op_matched(Engine *engine, Op *op)
+{
+    set_state(op, STATE_MATCHED);
+    if (engine->settings.tracing)
+        op->matched_at = clock_now();
+}
+
+/* Marks the start or end of a transfer in chunks. */
+void op_moving(Engine *engine, Op *op, bool moving)
+{
+    engine->transfers += moving - op->moving;
+    op->moving = moving;
+    for (Watch **slot = &op->watches; moving && *slot;) {
+        Watch *watch = *slot;
+        if (watch->when_matched) {
+            *slot = watch->next;
+            watch_post(watch);
+        } else {
+            slot = &watch->next;
+        }
+    }
+}
+
+static bool needs_diagnosis(const Op *op)
+{
+    return op->kind == OP_COLLECTIVE && op_state(op) != STATE_DIAGNOSING
+           && (op->outcome == OUTCOME_MISMATCH || op->outcome == OUTCOME_TIMEOUT);
+}
+
+/* The one exit. The owner may free the op as soon as its state says so. */
+void op_finish(Engine *engine, Op *op, Outcome outcome, int culprit)
+{
+    op->outcome = outcome;
+    op->culprit = culprit;
+    list_remove(&op->in_queue);
+    if (op->moving)
+        op_moving(engine, op, false);
+    if (needs_diagnosis(op)) {
+        op->deadline = NEVER;
+        set_state(op, STATE_DIAGNOSING);
+        list_append(&engine->failures, &op->in_queue);
+        mailbox_ring(engine->service);
+        return;
+    }
+
+    Watch *watches = op->watches;
+    op->watches = NULL;
+    list_remove(&op->in_context);
+    count_in_flight(engine, -1);
+    if (engine->settings.tracing)
+        op->finished_at = clock_now();
+    set_state(op, STATE_FINISHED);
+
+    for (Watch *next; watches; watches = next) {
+        next = watches->next;
+        watch_post(watches);
+    }
+}
+
+void op_fail(Engine *engine, Op *op, Outcome outcome, int culprit)
+{
+    if (op->kind == OP_CLOSE || op_state(op) == STATE_DIAGNOSING)
+        op_finish(engine, op, outcome, culprit);
+    else if (op->kind == OP_COLLECTIVE)
+        collective_abandon(engine, op, outcome, culprit);
+    else if (op->kind == OP_SEND)
+        send_fail(engine, op, outcome, culprit);
+    else
+        receive_fail(engine, op, outcome, culprit);
+}
+
+static void expire(Engine *engine, Op *op)
+{
+    Context *context = op->context;
+    if (op->kind == OP_COLLECTIVE)
+        for (int member = 0; member < context->size; member++)
+            if (presence_of(context, member) >= FAILED) {
+                op_fail(engine, op, OUTCOME_PEER_GONE, member);
+                return;
+            }
+    op_fail(engine, op, OUTCOME_TIMEOUT, context->rank);
+}
+
+void ops_expire(Engine *engine, int64_t now)
+{
+    /* One failure may finish other ops, so the overdue ones are gathered first. */
+    Op **overdue = allocate(engine_in_flight(engine) * sizeof(Op *)), *op;
+    int count = 0;
+    int64_t next_deadline = NEVER;
+    Context *context;
+    LIST_EACH(context, &engine->all_contexts, Context, in_engine) {
+        List *lists[] = {&context->ops, &context->closers};
+        for (int i = 0; i < 2; i++)
+            LIST_EACH(op, lists[i], Op, in_context) {
+                if (op->deadline > now) {
+                    next_deadline = smaller(next_deadline, op->deadline);
+                } else {
+                    atomic_fetch_add(&op->references, 1);
+                    overdue[count++] = op;
+                }
+            }
+    }
+    /* Each call visits every op, so deadlines that are close together share one. */
+    engine->next_deadline = larger(next_deadline, now + MILLISECOND);
+    for (int i = 0; i < count; i++) {
+        if (op_state(overdue[i]) < STATE_DIAGNOSING)
+            expire(engine, overdue[i]);
+        op_release(overdue[i]);
+    }
+    free(overdue);
+}
+
+bool engine_watch(Engine *engine, Op *op, Mailbox *mailbox, uint64_t ticket, bool when_matched)
+{
+    engine_lock(engine);
+    bool unfinished = op_state(op) != STATE_FINISHED;
+    if (unfinished) {
+        Watch *watch = watch_new(mailbox, ticket, when_matched);
+        watch->next = op->watches;
+        op->watches = watch;
+    }
+    engine_unlock(engine);
+    return unfinished;
+}
+
+void engine_unwatch(Engine *engine, Op *op, uint64_t ticket)
+{
+    engine_lock(engine);
+    for (Watch **slot = &op->watches; *slot; slot = &(*slot)->next)
+        if ((*slot)->ticket == ticket) {
+            Watch *watch = *slot;
+            *slot = watch->next;
+            watch_discard(watch);
+            break;
+        }
+    engine_unlock(engine);
+}
+
+void *engine_next_failure(Engine *engine)
+{
+    engine_lock(engine);
+    Op *op = LIST_FIRST(&engine->failures, Op, in_queue);
+    void *owner = op ? op->owner : NULL;
+    if (op)
+        list_remove(&op->in_queue);
+    engine_unlock(engine);
+    return owner;
+}
+
+void engine_diagnosed(Engine *engine, Op *op)
+{
+    caller_enter(engine);
+    if (op_state(op) == STATE_DIAGNOSING)
+        op_finish(engine, op, op->outcome, op->culprit);
+    caller_leave(engine);
+}
+
+void *engine_oldest_collective(Engine *engine, Context *context)
+{
+    void *owner = NULL;
+    Op *op;
+    engine_lock(engine);
+    LIST_EACH(op, &context->ops, Op, in_context)
+        if (op->kind == OP_COLLECTIVE && op_state(op) != STATE_DIAGNOSING) {
+            owner = op->owner;
+            break;
+        }
+    engine_unlock(engine);
+    return owner;
+}

@@ -1,0 +1,256 @@
+/* Who does the work, and when: the lock, callers that drive, and the progress thread.
+
+   While callers are active the thread naps with its links unarmed, so that peers make no system
+   call to reach this rank; what callers leave undone it picks up after a nap. Once they stop, or
+   hand off, it arms the links and sleeps. */
+#include <errno.h>
+#include <poll.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "internal.h"
+#include "queue_link.h"
+
+#define NAP MILLISECOND
+#define SPIN_BEFORE_YIELDING (20 * MICROSECOND)
+#define THREAD_PATIENCE (100 * MICROSECOND) /* for the next chunk of a running transfer */
+#define THREAD_SHIFT (250 * MICROSECOND)    /* between looks at descriptors and deadlines */
+
+void engine_lock(Engine *engine)
+{
+    if (pthread_mutex_trylock(&engine->mutex) == 0)
+        return;
+    engine->contenders++;
+    pthread_mutex_lock(&engine->mutex);
+    engine->contenders--;
+}
+
+void engine_unlock(Engine *engine) { pthread_mutex_unlock(&engine->mutex); }
+
+/* A mutex is not fair: a driver that merely unlocked and locked again would starve the others. */
+static void give_way(Engine *engine)
+{
+    engine_unlock(engine);
+    do
+        sched_yield();
+    while (engine->contenders > 0);
+    engine_lock(engine);
+}
+
+static void kick(Engine *engine)
+{
+    engine->thread_state = THREAD_WORKING;
+    eventfd_write(engine->kick, 1);
+}
+
+void progress_expect(Engine *engine, int64_t deadline)
+{
+    if (deadline >= atomic_load_explicit(&engine->next_deadline, memory_order_relaxed))
+        return;
+    engine->next_deadline = deadline;
+    if (engine->thread_state == THREAD_ASLEEP)
+        kick(engine);
+}
+
+static inline bool has_local_work(const Engine *engine)
+{
+    return !list_empty(&engine->ready) || queue_link_has_incoming(engine->loopback);
+}
+
+void caller_enter(Engine *engine)
+{
+    engine_lock(engine);
+    engine->calls++;
+    engine->handed_off = false;
+}
+
+void caller_leave(Engine *engine)
+{
+    if (!list_empty(&engine->closing))
+        contexts_advance_closing(engine);
+    if (engine->thread_state == THREAD_ASLEEP && has_local_work(engine))
+        kick(engine);
+    engine_unlock(engine);
+}
+
+void engine_hand_off(Engine *engine, bool caller_sleeps)
+{
+    engine_lock(engine);
+    engine->handed_off = true;
+    engine->yields_to_waiters = caller_sleeps;
+    if (engine->thread_state == THREAD_NAPPING)
+        kick(engine);
+    engine_unlock(engine);
+}
+
+/* A bounded amount of work: a few frames, and one chunk of each step of one op. */
+static bool pass(Engine *engine, const Op *awaited)
+{
+    bool moved = frames_receive(engine, awaited);
+    if (!list_empty(&engine->congested))
+        moved |= frames_relieve(engine);
+    Op *op = LIST_FIRST(&engine->ready, Op, in_queue);
+    if (op) {
+        list_remove(&op->in_queue);
+        (op->kind == OP_SEND ? send_advance : run_advance)(engine, op);
+        moved = true;
+    }
+    if (!list_empty(&engine->closing))
+        moved |= contexts_advance_closing(engine);
+    return moved;
+}
+
+/* Passes until there has been nothing to do for `patience`. The progress thread stops for callers. */
+static bool work(Engine *engine, const Op *op, int64_t patience, int64_t until, bool is_caller)
+{
+    bool worked = false;
+    int64_t idle_since = 0;
+    for (unsigned idle_passes = 0;;) {
+        bool moved = pass(engine, op);
+        worked |= moved;
+        if (op && op_state(op) == STATE_FINISHED)
+            return true;
+        if (!is_caller && (engine->attendants > 0 || (!moved && engine->transfers == 0)))
+            return worked;
+        if (atomic_load_explicit(&engine->contenders, memory_order_relaxed) > 0)
+            give_way(engine);
+
+        if (moved) {
+            idle_passes = idle_since = 0;
+            if (clock_now() >= until)
+                return true;
+        } else if (patience == 0) {
+            return worked;
+        } else if (++idle_passes % 16 && !engine->settings.oversubscribed) {
+            cpu_relax();
+        } else {
+            int64_t now = clock_now();
+            idle_since = idle_since ? idle_since : now;
+            if (now >= until || now - idle_since >= patience)
+                return worked;
+            /* The peer that this rank waits for may be waiting for this core. */
+            if (engine->settings.oversubscribed || now - idle_since >= SPIN_BEFORE_YIELDING)
+                give_way(engine);
+        }
+    }
+}
+
+static inline void count_attendants(Engine *engine, int change)
+{
+    int count = atomic_load_explicit(&engine->attendants, memory_order_relaxed);
+    atomic_store_explicit(&engine->attendants, count + change, memory_order_relaxed);
+}
+
+bool engine_drive(Engine *engine, Op *op, int64_t patience, int64_t until)
+{
+    if (op)
+        caller_enter(engine);
+    else
+        engine_lock(engine);
+    count_attendants(engine, op != NULL);
+    bool worked = work(engine, op, patience, until, true);
+    count_attendants(engine, -(op != NULL));
+    caller_leave(engine);
+    return worked;
+}
+
+/* Does what there is to do, and returns how long the thread may then rest. */
+static int64_t shift(Engine *engine, uint64_t *calls_seen)
+{
+    int64_t now = clock_now();
+    if (now >= engine->next_deadline)
+        ops_expire(engine, now);
+    bool worked = engine->attendants == 0
+                  && work(engine, NULL, THREAD_PATIENCE, now + THREAD_SHIFT, false);
+    bool callers_active = engine->calls != *calls_seen && !engine->handed_off;
+    if (engine->attendants == 0 && worked) {
+        engine->thread_state = THREAD_WORKING;
+        return 0;
+    }
+    *calls_seen = engine->calls;
+    if (engine->attendants > 0 || callers_active) {
+        engine->thread_state = THREAD_NAPPING;
+        return NAP;
+    }
+    for (int i = 0; i < engine->link_count; i++)
+        engine->links[i]->arm(engine->links[i]);
+    if (pass(engine, NULL))
+        return 0;
+    engine->thread_state = THREAD_ASLEEP;
+    return larger(engine->next_deadline - clock_now(), 0);
+}
+
+static void *progress_thread(void *argument)
+{
+    Engine *engine = argument;
+    struct pollfd watched[1 + MAX_LINKS] = {{.fd = engine->kick, .events = POLLIN}};
+    for (int i = 0; i < engine->link_count; i++)
+        watched[1 + i] = (struct pollfd){.fd = engine->links[i]->descriptor, .events = POLLIN};
+    uint64_t calls_seen = 0;
+    engine_lock(engine);
+    while (!engine->stopping) {
+        int64_t rest = smaller(shift(engine, &calls_seen), 3600 * SECOND);
+        for (int i = 0; i < engine->link_count; i++)
+            engine->links[i]->flush(engine->links[i]);
+        /* A waiter that this thread has woken, or its loop's timers, may need this core. */
+        bool yield = rest == 0 && engine->handed_off && engine->yields_to_waiters;
+        engine_unlock(engine);
+        if (yield)
+            sched_yield();
+
+        int events;
+        do {
+            struct timespec limit = {rest / SECOND, rest % SECOND};
+            events = ppoll(watched, 1 + engine->link_count, &limit, NULL);
+        } while (events == 0 && rest == NAP && engine->attendants > 0
+                 && clock_now() < engine->next_deadline);
+        eventfd_t kicks;
+        if (watched[0].revents)
+            eventfd_read(engine->kick, &kicks);
+
+        engine_lock(engine);
+        engine->thread_state = THREAD_WORKING;
+        for (int i = 0; i < engine->link_count; i++)
+            if (watched[1 + i].revents)
+                engine->links[i]->woken(engine->links[i]);
+    }
+    engine_unlock(engine);
+    return NULL;
+}
+
+int progress_start(Engine *engine)
+{
+    if ((engine->kick = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) < 0)
+        return errno;
+    /* Signals must interrupt the threads that run Python. */
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    int error = pthread_create(&engine->thread, NULL, progress_thread, engine);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    if (error)
+        close(engine->kick);
+    else
+        pthread_setname_np(engine->thread, "aiocoll");
+    engine->started = !error;
+    return error;
+}
+
+void progress_stop(Engine *engine)
+{
+    engine_lock(engine);
+    bool running = engine->started && !engine->stopping;
+    engine->stopping = true;
+    if (running)
+        kick(engine);
+    engine_unlock(engine);
+    if (running) {
+        pthread_join(engine->thread, NULL);
+        engine_lock(engine);
+        engine->thread_state = THREAD_WORKING; /* nobody kicks a working thread */
+        engine_unlock(engine);
+        close(engine->kick);
+    }
+}

@@ -1,0 +1,404 @@
+/* Receives and the messages that wait for them.
+
+   A message outlives its receive's success: until the receive is consumed it can be withdrawn, and
+   the message returns to its place in the queue. */
+#include "internal.h"
+
+typedef struct Message {
+    TableNode by_id; /* while in `arrivals` */
+    List in_entry, in_arrivals;
+    Context *context;
+    int peer; /* engine rank */
+    uint64_t key, dtype, order;
+    int64_t bytes, received;
+    bool accepted, complete;
+    int64_t credit; /* owed to the sender once it is matched or dropped */
+    /* The payload is in the first of these that is set. */
+    Parcel *parcel;
+    char *heap;
+    Op *receiver;
+} Message;
+
+static void return_credit(Engine *engine, Message *message)
+{
+    Peer *peer = &engine->peers[message->peer];
+    peer->credit_owed += message->credit;
+    message->credit = 0;
+    if (peer->credit_owed > engine->settings.credit_bytes / 4) {
+        frame_send(engine, message->peer,
+                   &(Header){.kind = FRAME_CREDIT, .digest = peer->credit_owed});
+        peer->credit_owed = 0;
+    }
+}
+
+static void stop_arriving(Engine *engine, Message *message)
+{
+    if (!list_empty(&message->in_arrivals)) {
+        list_remove(&message->in_arrivals);
+        table_remove(&engine->arrivals, &message->by_id);
+    }
+}
+
+static void message_free(Engine *engine, Message *message)
+{
+    if (message->credit)
+        return_credit(engine, message);
+    if (message->receiver)
+        message->receiver->receive.message = NULL;
+    if (message->parcel)
+        parcel_free(engine, message->parcel);
+    stop_arriving(engine, message);
+    list_remove(&message->in_entry);
+    free(message->heap);
+    free(message);
+}
+
+static inline int source_of(const Message *message)
+{
+    return message->context->member_of[message->peer];
+}
+
+static inline bool wants(const Op *op, const Message *message)
+{
+    return op->receive.source == ANY_RANK || op->receive.source == source_of(message);
+}
+
+static void unpost(Op *op)
+{
+    list_remove(&op->in_entry);
+    op->entry = NULL;
+}
+
+static void finish_with_message(Engine *engine, Op *op, const Message *message)
+{
+    const char *payload = message->parcel ? message->parcel->payload : message->heap;
+    if (payload && !op->views->unsized)
+        view_write(op->views, 0, message->bytes, payload);
+    op_finish(engine, op, OUTCOME_SUCCESS, ANY_RANK);
+}
+
+/* Either way the op is no longer posted. False: it has failed, and the message is still free. */
+static bool match(Engine *engine, Op *op, Message *message)
+{
+    const View *view = op->views;
+    unpost(op);
+    op->peer = source_of(message);
+    op->found_dtype = message->dtype;
+    op->found_bytes = message->bytes;
+    if (message->dtype != op->dtype || (!view->unsized && message->bytes != view->bytes)) {
+        op_finish(engine, op, OUTCOME_MISMATCH, op->peer);
+        return false;
+    }
+    if (view->unsized && !message->parcel && !message->heap
+        && !(message->heap = allocate_payload(message->bytes))) {
+        op_finish(engine, op, OUTCOME_NO_MEMORY, op->context->rank);
+        return false;
+    }
+
+    list_remove(&message->in_entry);
+    message->receiver = op;
+    op->receive.message = message;
+    op_matched(engine, op);
+    if (message->credit)
+        return_credit(engine, message);
+    if (message->complete) {
+        finish_with_message(engine, op, message);
+        return true;
+    }
+    op_moving(engine, op, true);
+    if (!message->accepted) {
+        message->accepted = true;
+        frame_send(engine, message->peer, &(Header){.kind = FRAME_ACCEPT, .aux = message->by_id.key});
+    }
+    return true;
+}
+
+/* Gives the message to the oldest receive that wants it, or else queues it by age. */
+static void present(Engine *engine, Message *message)
+{
+    Entry *entry = entry_require(engine, message->context, message->key);
+    Op *op;
+    LIST_EACH(op, &entry->ops, Op, in_entry)
+        if (wants(op, message) && match(engine, op, message)) {
+            entry_tidy(engine, entry);
+            return;
+        }
+    List *position = &entry->early;
+    if (message->order != engine->messages_seen)
+        for (position = position->next; position != &entry->early; position = position->next)
+            if (CONTAINER(position, Message, in_entry)->order > message->order)
+                break;
+    list_insert_before(position, &message->in_entry);
+}
+
+/* A member whose departure ends this unmatched receive, or ANY_RANK. */
+static int departed_source(const Op *op)
+{
+    const Context *context = op->context;
+    if (!context->departures)
+        return ANY_RANK;
+    if (op->receive.source != ANY_RANK)
+        return presence_of(context, op->receive.source) == PRESENT ? ANY_RANK : op->receive.source;
+    int last_gone = ANY_RANK, others_present = 0;
+    for (int member = 0; member < context->size; member++) {
+        const Departure *departure = &context->departures[context->members[member]];
+        if (departure->presence >= FAILED && !departure->reported)
+            return member;
+        if (departure->presence != PRESENT)
+            last_gone = member;
+        else
+            others_present += member != context->rank;
+    }
+    return others_present ? ANY_RANK : last_gone;
+}
+
+/* Returns the failed member that an any-source receive has thereby reported, or ANY_RANK. */
+static int fail_if_deserted(Engine *engine, Op *op)
+{
+    Context *context = op->context;
+    int member = departed_source(op);
+    if (member == ANY_RANK)
+        return ANY_RANK;
+    const Departure *departure = &context->departures[context->members[member]];
+    bool any_source = op->receive.source == ANY_RANK;
+    bool is_news = any_source && departure->presence >= FAILED && !departure->reported;
+    unpost(op);
+    op_finish(engine, op, any_source && !is_news ? OUTCOME_ALL_GONE : OUTCOME_PEER_GONE, member);
+    return is_news ? member : ANY_RANK;
+}
+
+static void mark_reported(Context *context, int member)
+{
+    if (member != ANY_RANK)
+        context->departures[context->members[member]].reported = true;
+}
+
+static void post(Engine *engine, Op *op)
+{
+    Context *context = op->context;
+    Entry *entry = op->entry = entry_require(engine, context, op->key);
+    list_append(&entry->ops, &op->in_entry);
+    Message *message, *found = NULL;
+    LIST_EACH(message, &entry->early, Message, in_entry)
+        if (wants(op, message)) {
+            found = message;
+            break;
+        }
+    if (found)
+        match(engine, op, found);
+    else
+        mark_reported(context, fail_if_deserted(engine, op));
+    entry_tidy(engine, entry);
+}
+
+void receive_start(Engine *engine, Op *op)
+{
+    op->receive.source = op->peer;
+    if (op->context->departures) /* a message to itself may be all that is still to come */
+        while (frames_receive_from(engine, engine->peers[engine->settings.rank].link, NULL)) {}
+    post(engine, op);
+}
+
+/* Every any-source receive that is waiting hears of a failure; later ones do not. */
+void receives_review(Engine *engine, Context *context)
+{
+    int reported = ANY_RANK;
+    Op *op;
+    LIST_EACH(op, &context->ops, Op, in_context) {
+        Entry *entry = op->entry;
+        if (op->kind == OP_RECEIVE && entry) {
+            reported = larger(reported, fail_if_deserted(engine, op));
+            entry_tidy(engine, entry);
+        }
+    }
+    mark_reported(context, reported);
+}
+
+/* Its sender has given up. A receive that had matched it waits on, at the head of the line. */
+static void cancel_arrival(Engine *engine, Message *message)
+{
+    Op *op = message->receiver;
+    Context *context = message->context;
+    Entry *entry = entry_find(engine, context->node.key, message->key);
+    message_free(engine, message);
+    if (entry)
+        entry_tidy(engine, entry);
+    if (!op)
+        return;
+    op_moving(engine, op, false);
+    if (context->phase != CONTEXT_OPEN) {
+        op_finish(engine, op, OUTCOME_CLOSED, ANY_RANK);
+        return;
+    }
+    op->peer = op->receive.source;
+    atomic_fetch_add(&op->references, 1);
+    post(engine, op);
+    if (op->entry) {
+        list_remove(&op->in_entry);
+        list_insert_before(op->entry->ops.next, &op->in_entry);
+    }
+    op_release(op);
+}
+
+void arrivals_cancel(Engine *engine, Context *context, int peer)
+{
+    /* Unmatched ones first, or a receive that waits on would match the next of them. */
+    for (int matched = 0; matched < 2; matched++) {
+        Message *message;
+        LIST_EACH(message, &context->arrivals, Message, in_arrivals)
+            if (message->peer == peer && (matched || !message->receiver))
+                cancel_arrival(engine, message);
+    }
+}
+
+static void accept_offer(Engine *engine, Parcel *parcel)
+{
+    const Header *header = &parcel->header;
+    Context *context = context_require(engine, header->context);
+    Message *message = allocate(sizeof *message);
+    *message = (Message){.context = context, .peer = parcel->peer, .key = header->key,
+                         .dtype = header->digest, .bytes = header->clock,
+                         .order = ++engine->messages_seen};
+    list_init(&message->in_entry);
+    list_init(&message->in_arrivals);
+    if (header->flags & OFFER_INLINE) {
+        message->parcel = parcel;
+        message->complete = true;
+        message->credit = eager_cost(message->bytes);
+    } else {
+        table_insert(&engine->arrivals, &message->by_id, parcel->peer, header->aux);
+        list_append(&context->arrivals, &message->in_arrivals);
+        parcel_free(engine, parcel);
+    }
+    if (context->phase <= CONTEXT_OPEN)
+        present(engine, message);
+    else
+        message_free(engine, message);
+}
+
+static void accept_piece(Engine *engine, Message *message, const Parcel *piece)
+{
+    if (message->heap)
+        memcpy(message->heap + message->received, piece->payload, piece->bytes);
+    else
+        view_write(message->receiver->views, message->received, piece->bytes, piece->payload);
+    message->received += piece->bytes;
+    if (message->received < message->bytes)
+        return;
+    message->complete = true;
+    stop_arriving(engine, message);
+    if (message->receiver)
+        finish_with_message(engine, message->receiver, message);
+}
+
+void receive_frame(Engine *engine, Parcel *parcel)
+{
+    if (parcel->header.kind == FRAME_OFFER) {
+        accept_offer(engine, parcel);
+        return;
+    }
+    Message *message = (Message *)table_find(&engine->arrivals, parcel->peer, parcel->header.aux);
+    if (message && parcel->header.kind == FRAME_PIECE)
+        accept_piece(engine, message, parcel);
+    else if (message)
+        cancel_arrival(engine, message);
+    parcel_free(engine, parcel);
+}
+
+/* Copies what has arrived out of the receiver's array. The rest will follow it. */
+static bool save_payload(Message *message)
+{
+    if (message->parcel || message->heap)
+        return true;
+    if (!(message->heap = allocate_payload(message->bytes)))
+        return false;
+    view_read(message->receiver->views, 0, message->received, message->heap);
+    return true;
+}
+
+/* Parts the op from its message, if it has one. False if there is no memory to keep the message. */
+static bool put_back(Engine *engine, Op *op)
+{
+    Message *message = op->receive.message;
+    Entry *entry = op->entry;
+    if (entry) {
+        unpost(op);
+        entry_tidy(engine, entry);
+    } else if (message && op->context->phase != CONTEXT_OPEN) {
+        message_free(engine, message);
+    } else if (message) {
+        if (!save_payload(message))
+            return false;
+        message->receiver = NULL;
+        op->receive.message = NULL;
+        present(engine, message);
+    }
+    return true;
+}
+
+bool receive_fail(Engine *engine, Op *op, Outcome outcome, int culprit)
+{
+    if (!put_back(engine, op)) {
+        op->deadline = NEVER; /* late is better than lost */
+        return false;
+    }
+    op_finish(engine, op, outcome, culprit);
+    return true;
+}
+
+void receives_withdraw_unmatched(Engine *engine, Context *context)
+{
+    Op *op;
+    LIST_EACH(op, &context->ops, Op, in_context)
+        if (op->kind == OP_RECEIVE && op->entry)
+            receive_fail(engine, op, OUTCOME_CLOSED, ANY_RANK);
+}
+
+/* Frees an entry that has no receives left. */
+void messages_drop(Engine *engine, Entry *entry)
+{
+    Message *message;
+    LIST_EACH(message, &entry->early, Message, in_entry)
+        message_free(engine, message);
+    entry_tidy(engine, entry);
+}
+
+bool engine_withdraw(Engine *engine, Op *op)
+{
+    bool withdrawn;
+    caller_enter(engine);
+    if (op_state(op) != STATE_FINISHED) {
+        withdrawn = receive_fail(engine, op, OUTCOME_WITHDRAWN, ANY_RANK);
+    } else if ((withdrawn = op->receive.message && put_back(engine, op))) {
+        op->outcome = OUTCOME_WITHDRAWN;
+    }
+    caller_leave(engine);
+    return withdrawn;
+}
+
+bool engine_preserve(Engine *engine, Op *op)
+{
+    engine_lock(engine);
+    bool saved = !op->receive.message || save_payload(op->receive.message);
+    engine_unlock(engine);
+    return saved;
+}
+
+bool engine_consume(Engine *engine, Op *op)
+{
+    View *view = op->views;
+    bool consumed = true;
+    engine_lock(engine);
+    Message *message = op->receive.message;
+    if (message && view->unsized && message->heap) {
+        view->data = message->heap;
+        view->bytes = message->bytes;
+        message->heap = NULL;
+    } else if (message && view->unsized && (consumed = view_allocate(view, message->bytes))) {
+        view_write(view, 0, message->bytes, message->parcel->payload);
+    }
+    if (message && consumed)
+        message_free(engine, message);
+    engine_unlock(engine);
+    return consumed;
+}

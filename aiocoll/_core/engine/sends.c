@@ -1,0 +1,121 @@
+/* Sends. A small one travels with its offer, against credit. Any other stays in its arrays until
+   the receiver accepts the offer. */
+#include "internal.h"
+
+/* Counts bookkeeping too, so that empty messages are not free. */
+int64_t eager_cost(int64_t bytes) { return bytes + 256; }
+
+/* The message is all of the op's views, end to end. */
+static void read_next(Op *op, char *to, int64_t bytes)
+{
+    op->send.sent += bytes;
+    while (bytes > 0) {
+        const View *view = &op->views[op->send.view_index];
+        int64_t length = smaller(bytes, view->bytes - op->send.view_offset);
+        view_read(view, op->send.view_offset, length, to);
+        to += length;
+        bytes -= length;
+        op->send.view_offset += length;
+        if (op->send.view_offset == view->bytes) {
+            op->send.view_index++;
+            op->send.view_offset = 0;
+        }
+    }
+}
+
+static Header transfer_header(const Op *op, FrameKind kind)
+{
+    return (Header){.kind = kind, .aux = op->send.by_id.key, .context = op->context->node.key};
+}
+
+void send_start(Engine *engine, Op *op)
+{
+    if (presence_of(op->context, op->peer) != PRESENT) {
+        op_finish(engine, op, OUTCOME_PEER_GONE, op->peer);
+        return;
+    }
+    int rank = op->context->members[op->peer];
+    Peer *peer = &engine->peers[rank];
+    int64_t bytes = 0;
+    for (int i = 0; i < op->view_count; i++)
+        bytes += op->views[i].bytes;
+    op->send.bytes = bytes;
+    op->send.sent = op->send.view_offset = op->send.view_index = 0;
+
+    Header offer = {.kind = FRAME_OFFER, .context = op->context->node.key, .key = op->key,
+                    .digest = op->dtype, .clock = bytes};
+    if (bytes <= engine->settings.eager_bytes && eager_cost(bytes) <= peer->credit) {
+        peer->credit -= eager_cost(bytes);
+        offer.flags = OFFER_INLINE;
+        read_next(op, frame_begin(engine, rank, bytes), bytes);
+        frame_end(engine, rank, &offer, bytes);
+        op_matched(engine, op);
+        op_finish(engine, op, OUTCOME_SUCCESS, ANY_RANK);
+        return;
+    }
+    do
+        offer.aux = ++engine->last_send_id;
+    while (table_find(&engine->sends, 0, offer.aux));
+    table_insert(&engine->sends, &op->send.by_id, 0, offer.aux);
+    frame_send(engine, rank, &offer);
+}
+
+static void end_send(Engine *engine, Op *op, Outcome outcome, int culprit)
+{
+    table_remove(&engine->sends, &op->send.by_id);
+    op_finish(engine, op, outcome, culprit);
+}
+
+void send_fail(Engine *engine, Op *op, Outcome outcome, int culprit)
+{
+    if (outcome == OUTCOME_TIMEOUT) {
+        Header header = transfer_header(op, FRAME_RETRACT);
+        frame_send(engine, op->context->members[op->peer], &header);
+    }
+    end_send(engine, op, outcome, culprit);
+}
+
+void send_advance(Engine *engine, Op *op)
+{
+    int rank = op->context->members[op->peer];
+    int64_t bytes = smaller(op->send.bytes - op->send.sent, engine->settings.chunk_bytes);
+    char *room = frame_reserve(engine, rank, bytes, op);
+    if (!room)
+        return;
+    read_next(op, room, bytes);
+    Header header = transfer_header(op, FRAME_PIECE);
+    frame_commit(engine, rank, &header, bytes);
+    if (op->send.sent == op->send.bytes)
+        end_send(engine, op, OUTCOME_SUCCESS, ANY_RANK);
+    else
+        op_schedule(engine, op);
+}
+
+void send_frame(Engine *engine, Parcel *parcel)
+{
+    if (parcel->header.kind == FRAME_CREDIT) {
+        engine->peers[parcel->peer].credit += parcel->header.digest;
+    } else {
+        TableNode *node = table_find(&engine->sends, 0, parcel->header.aux);
+        if (node) { /* or else it has timed out */
+            Op *op = CONTAINER(node, Op, send.by_id);
+            op_matched(engine, op);
+            op_moving(engine, op, true);
+            op_schedule(engine, op);
+        }
+    }
+    parcel_free(engine, parcel);
+}
+
+/* A leaving rank finishes the transfers that it has accepted, and accepts no more. */
+void sends_review(Engine *engine, Context *context)
+{
+    Op *op;
+    LIST_EACH(op, &context->ops, Op, in_context) {
+        if (op->kind != OP_SEND)
+            continue;
+        Presence presence = presence_of(context, op->peer);
+        if (presence >= LEFT || (presence == LEAVING && op_state(op) == STATE_PENDING))
+            end_send(engine, op, OUTCOME_PEER_GONE, op->peer);
+    }
+}

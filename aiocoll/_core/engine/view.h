@@ -1,0 +1,65 @@
+/* An array as the bytes of its elements, in C order and native byte order. */
+#pragma once
+
+#include "base.h"
+
+#define MAX_AXES 64
+
+typedef struct {
+    int64_t length, stride;
+} Axis;
+
+typedef struct {
+    char *data;
+    int64_t bytes, itemsize;
+    Axis *axes; /* NULL when `data` holds those bytes as they are */
+    int axis_count;
+    int device;                 /* HOST_MEMORY, or the device whose offload will move the data */
+    const uint32_t *byte_order; /* byte i of an element is stored at byte_order[i]; or NULL */
+    bool unsized;               /* the sender decides the size, and the engine allocates `data` */
+} View;
+
+#define HOST_MEMORY (-1)
+
+void view_init(View *, char *data, int64_t itemsize, int axis_count, const intptr_t *shape,
+               const intptr_t *strides, const uint32_t *byte_order);
+void view_copy_strided(const View *, int64_t offset, int64_t bytes, char *packed, bool into_view);
+/* Gives an unsized view its memory. False if there is none. */
+bool view_allocate(View *, int64_t bytes);
+/* Aligned memory for a whole message, or NULL. */
+char *allocate_payload(int64_t bytes);
+
+static inline void view_init_dense(View *view, char *data, int64_t bytes, int64_t itemsize)
+{
+    *view = (View){.data = data, .bytes = bytes, .itemsize = itemsize, .device = HOST_MEMORY};
+}
+
+static inline void view_clear(View *view)
+{
+    if (view->axes)
+        free(view->axes);
+    if (view->unsized)
+        free(view->data);
+    view->axes = NULL;
+    view->data = NULL;
+}
+
+static inline void view_read(const View *view, int64_t offset, int64_t bytes, char *to)
+{
+    if (bytes == 0)
+        return;
+    if (view->axes)
+        view_copy_strided(view, offset, bytes, to, false);
+    else
+        memcpy(to, view->data + offset, bytes);
+}
+
+static inline void view_write(const View *view, int64_t offset, int64_t bytes, const char *from)
+{
+    if (bytes == 0)
+        return;
+    if (view->axes)
+        view_copy_strided(view, offset, bytes, (char *)from, true);
+    else if (view->data + offset != from)
+        memcpy(view->data + offset, from, bytes);
+}

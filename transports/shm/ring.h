@@ -1,0 +1,20 @@
+/* The shared-memory link: one ring in each direction between every two ranks of a host. */
+#pragma once
+
+#include "link.h"
+
+typedef struct {
+    int rank;     /* in the engine */
+    int doorbell; /* eventfd that wakes the rank */
+    int lifeline; /* readable once its process has ended */
+} Neighbour;
+
+size_t ring_memory_bytes(int count, size_t ring_bytes);
+size_t ring_frame_bytes(size_t ring_bytes);
+
+/* `neighbours[own_index]` is this rank. Takes over their descriptors, but not `memory`.
+   Returns NULL, with errno, on failure. */
+Link *ring_link_new(int memory, size_t ring_bytes, const Neighbour *neighbours, int count,
+                    int own_index, int engine_size);
+/* The neighbours see this rank as lost once they have read what it sent. */
+void ring_link_free(Link *);
