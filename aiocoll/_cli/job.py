@@ -17,6 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from aiocoll._environment import MPIRUN_VARIABLES
+
 _KEEPER = Path(__file__).with_name("keeper.py")
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -155,4 +157,6 @@ def _job_environment(inherited: Mapping[str, str], size: int) -> dict[str, str]:
         share_of_cores = max(1, len(os.sched_getaffinity(0)) // size)
         defaults |= dict.fromkeys(_THREAD_LIMITS, str(share_of_cores))
     identity = {"AIOCOLL_JOB": secrets.token_hex(16), "AIOCOLL_SIZE": str(size)}
-    return {**defaults, **inherited, **identity}
+    # The ranks must not mistake an outer launcher, which started this one, for their own.
+    kept = {name: value for name, value in inherited.items() if name not in MPIRUN_VARIABLES}
+    return {**defaults, **kept, **identity}

@@ -6,7 +6,7 @@ import sys
 
 from aiocoll._cli.arguments import CommandError, Subparsers, rank_count, seconds
 from aiocoll._cli.foreground import run_in_foreground
-from aiocoll._cli.supervisor import DEFAULT_GRACE
+from aiocoll._environment import DEFAULT_GRACE
 
 
 def add_parser(subparsers: Subparsers) -> None:

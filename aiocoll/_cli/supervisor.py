@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 from aiocoll._cli.job import Job, RankExit
+from aiocoll._environment import DEFAULT_GRACE
 
-DEFAULT_GRACE = 3.0
 _TERM_TO_KILL = 1.0
 
 

@@ -47,8 +47,6 @@ Engine *engine_new(const Settings *settings, Link *const *routes, Mailbox *servi
     return engine;
 }
 
-int engine_start(Engine *engine) { return progress_start(engine); }
-
 void engine_stop(Engine *engine)
 {
     progress_stop(engine);

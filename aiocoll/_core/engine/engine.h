@@ -36,7 +36,7 @@ typedef struct {
     int32_t possible;
     int32_t root;        /* the only rank that contributes view 0, or ANY_RANK for all */
     int32_t first, last; /* the contributions that this rank uses; none if first > last */
-    int32_t part, parts; /* the piece of each that it uses */
+    int32_t part;        /* the piece of each that it uses */
     int32_t reduces;     /* fold them, or else join them */
     int32_t output;      /* the view that takes the result */
 } Shortcut;
@@ -49,7 +49,8 @@ typedef struct {
 
 /* ---- Operations ---- */
 
-typedef enum { OP_COLLECTIVE, OP_SEND, OP_RECEIVE, OP_CLOSE } OpKind;
+/* Python carries out an OP_MANUAL, and ends it with engine_conclude. */
+typedef enum { OP_COLLECTIVE, OP_SEND, OP_RECEIVE, OP_CLOSE, OP_MANUAL } OpKind;
 
 typedef enum {
     STATE_PENDING,
@@ -108,6 +109,7 @@ typedef struct Op {
     uint64_t clock; /* logical time; the same on all members after the opening exchange */
     uint64_t found_dtype; /* of the message that a receive refused */
     int64_t found_bytes;
+    bool was_matched;
     int64_t matched_at, finished_at; /* only while tracing */
     int turn;                        /* uses of its name that were ahead when it failed */
 
@@ -130,8 +132,7 @@ typedef struct Op {
         } collective;
         struct {
             TableNode by_id;
-            int64_t bytes, sent, view_offset;
-            int view_index;
+            int64_t sent;
         } send;
         struct {
             struct Message *message;
@@ -146,6 +147,12 @@ void op_release(Op *);
 static inline OpState op_state(const Op *op)
 {
     return (OpState)atomic_load_explicit(&op->state, memory_order_acquire);
+}
+
+/* For an op that is not submitted, because it has nothing to do. */
+static inline void op_skip(Op *op)
+{
+    atomic_store_explicit(&op->state, STATE_FINISHED, memory_order_relaxed);
 }
 
 /* ---- Engines ---- */
@@ -195,9 +202,9 @@ bool engine_preserve(Engine *, Op *);
 void engine_notify(Engine *, int peer, const char *payload, size_t bytes);
 char *engine_next_notice(Engine *, int *peer, size_t *bytes); /* the caller frees it */
 void *engine_next_failure(Engine *); /* the owner of an op that is newly STATE_DIAGNOSING */
-void engine_diagnosed(Engine *, Op *);
-/* The owner of the oldest unfinished collective, or NULL. */
-void *engine_oldest_collective(Engine *, Context *);
+void engine_conclude(Engine *, Op *); /* ends a diagnosis or an OP_MANUAL */
+/* Lists the owners of the oldest unfinished ops whose kind's bit is set, and says how many. */
+int engine_unfinished(Engine *, Context *, unsigned kinds, void **owners, int capacity);
 bool engine_has_called(Engine *, uint64_t context, uint64_t key, int turn);
 bool engine_is_lost(Engine *, int peer);
 

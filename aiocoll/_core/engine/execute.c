@@ -40,7 +40,7 @@ static int64_t piece_bytes(const View *view, int32_t part, int32_t parts)
 
 static const char *readable(const View *view, int64_t offset, int64_t bytes, char *scratch)
 {
-    if (!view->axes)
+    if (!view->scattered)
         return view->data + offset;
     view_read(view, offset, bytes, scratch);
     return scratch;
@@ -62,7 +62,7 @@ void shortcut_finish(Engine *engine, Op *op, const char **contributions)
                                                : contributions[member] + offset;
     const char **inputs = contributions + shortcut->first;
     if (shortcut->reduces) {
-        char *result = output->axes ? engine->scratch[1] : output->data;
+        char *result = output->scattered ? engine->scratch[1] : output->data;
         reduce(op->element, op->reduction, inputs, count, bytes, result, NULL);
         view_write(output, 0, bytes, result);
     } else {
@@ -185,7 +185,7 @@ static void move_chunk(Engine *engine, Op *op, const Step *step, int64_t at, int
 
     /* The result is made once, in place where it can be, and copied to the other outputs. */
     char *result;
-    if (target && !target->axes)
+    if (target && !target->scattered)
         result = target->data + target_offset;
     else if (remote_count)
         result = remote[--remote_count];

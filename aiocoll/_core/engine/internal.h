@@ -210,7 +210,6 @@ static inline Presence presence_of(const Context *context, int member)
 }
 
 /* progress.c */
-int progress_start(Engine *);
 void progress_stop(Engine *);
 void progress_expect(Engine *, int64_t deadline);
 void caller_enter(Engine *);

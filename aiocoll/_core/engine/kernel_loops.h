@@ -1,11 +1,15 @@
 /* The element loops. Included once for each instruction set, with NAMED and TARGET defined.
    The compiler vectorises them. */
 
-#define COMBINE(name, type, expression)                                                        \
+#define COMBINE(name, type, expression) COMBINE_AS(name, type, UNALIGNED, expression)
+#define UNALIGNED __attribute__((aligned(1), may_alias))
+#define ALREADY_PACKED
+
+#define COMBINE_AS(name, type, storage, expression)                                            \
     TARGET static void NAMED(name)(const char *left, const char *right, int64_t bytes,         \
                                    char *out, char *copy)                                      \
     {                                                                                          \
-        typedef type Item __attribute__((aligned(1), may_alias));                              \
+        typedef type Item storage;                                                             \
         int64_t count = bytes / sizeof(Item);                                                  \
         if (copy) {                                                                            \
             INDEPENDENT for (int64_t i = 0; i < count; i++) {                                  \
@@ -36,11 +40,11 @@
     COMBINE(prod_##type, type, a * b)                                                          \
     COMBINE(max_##type, type, (a > b) | (a != a) ? a : b)                                      \
     COMBINE(min_##type, type, (a < b) | (a != a) ? a : b)                                      \
-    COMBINE(prod_complex_##type, Complex_##type,                                               \
-            ((Complex_##type){a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re}))          \
+    COMBINE_AS(prod_complex_##type, Complex_##type, ALREADY_PACKED,                            \
+               ((Complex_##type){a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re}))       \
     TARGET static void NAMED(divide_##type)(char *data, int64_t bytes, int divisor)            \
     {                                                                                          \
-        typedef type Item __attribute__((aligned(1), may_alias));                              \
+        typedef type Item UNALIGNED;                                                           \
         for (int64_t i = 0; i < bytes / (int64_t)sizeof(Item); i++)                            \
             ((Item *)data)[i] /= (type)divisor;                                                \
     }

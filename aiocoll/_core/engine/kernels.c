@@ -14,8 +14,8 @@
 #define TILE_BYTES 4096 /* partial results stay in the first-level cache */
 
 typedef uint16_t Half __attribute__((aligned(1), may_alias));
-typedef struct { float re, im; } Complex_float;
-typedef struct { double re, im; } Complex_double;
+typedef struct __attribute__((packed, may_alias)) { float re, im; } Complex_float;
+typedef struct __attribute__((packed, may_alias)) { double re, im; } Complex_double;
 
 typedef void Combine(const char *left, const char *right, int64_t bytes, char *out, char *copy);
 typedef void Divide(char *data, int64_t bytes, int divisor);

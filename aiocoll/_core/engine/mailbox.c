@@ -37,11 +37,11 @@ int mailbox_descriptor(const Mailbox *mailbox) { return mailbox->descriptor; }
 
 void mailbox_ring(Mailbox *mailbox) { eventfd_write(mailbox->descriptor, 1); }
 
-void mailbox_sleep(Mailbox *mailbox, int64_t nanoseconds)
+bool mailbox_sleep(Mailbox *mailbox, int64_t nanoseconds)
 {
     struct pollfd readable = {.fd = mailbox->descriptor, .events = POLLIN};
     struct timespec limit = {nanoseconds / SECOND, nanoseconds % SECOND};
-    ppoll(&readable, 1, &limit, NULL);
+    return ppoll(&readable, 1, &limit, NULL) > 0;
 }
 
 Watch *mailbox_collect(Mailbox *mailbox)

@@ -17,8 +17,8 @@ Mailbox *mailbox_new(void); /* NULL, with errno, if there is no descriptor left 
 void mailbox_release(Mailbox *);
 int mailbox_descriptor(const Mailbox *);
 void mailbox_ring(Mailbox *);
-/* Sleeps until it rings, a signal arrives or the time is up. */
-void mailbox_sleep(Mailbox *, int64_t nanoseconds);
+/* Sleeps until it rings, a signal arrives or the time is up. Says whether it rang. */
+bool mailbox_sleep(Mailbox *, int64_t nanoseconds);
 /* All posted watches, oldest first. The caller frees each. */
 Watch *mailbox_collect(Mailbox *);
 

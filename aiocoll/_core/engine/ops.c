@@ -35,8 +35,8 @@ Op *op_new(OpKind kind, Context *context, int64_t started)
     Op *op = allocate(sizeof *op);
     op->kind = kind;
     op->context = context;
-    op->key = op->digest = op->dtype = op->clock = 0;
-    op->count = op->matched_at = op->finished_at = 0;
+    op->key = op->digest = op->dtype = op->clock = op->found_dtype = 0;
+    op->count = op->matched_at = op->finished_at = op->found_bytes = 0;
     op->started = started;
     op->deadline = NEVER;
     op->peer = op->culprit = ANY_RANK;
@@ -53,7 +53,7 @@ Op *op_new(OpKind kind, Context *context, int64_t started)
     op->entry = NULL;
     op->watches = NULL;
     op->record = NULL;
-    op->moving = false;
+    op->moving = op->was_matched = false;
     op->receive.message = NULL;
     return op;
 }
@@ -122,7 +122,7 @@ void engine_submit(Engine *engine, Op *op)
             collective_start(engine, op);
         else if (op->kind == OP_SEND)
             send_start(engine, op);
-        else
+        else if (op->kind == OP_RECEIVE)
             receive_start(engine, op);
     }
     caller_leave(engine);
@@ -145,6 +145,7 @@ static void set_state(Op *op, OpState state)
 
 void op_matched(Engine *engine, Op *op)
 {
+    op->was_matched = true;
     set_state(op, STATE_MATCHED);
     if (engine->settings.tracing)
         op->matched_at = clock_now();
@@ -168,8 +169,12 @@ void op_moving(Engine *engine, Op *op, bool moving)
 
 static bool needs_diagnosis(const Op *op)
 {
-    return op->kind == OP_COLLECTIVE && op_state(op) != STATE_DIAGNOSING
-           && (op->outcome == OUTCOME_MISMATCH || op->outcome == OUTCOME_TIMEOUT);
+    if (op->kind != OP_COLLECTIVE || op_state(op) == STATE_DIAGNOSING)
+        return false;
+    /* Another member's word of a departure can outrun the goodbye, which gives the reason. */
+    if (op->outcome == OUTCOME_PEER_GONE)
+        return presence_of(op->context, op->culprit) == PRESENT;
+    return op->outcome == OUTCOME_MISMATCH || op->outcome == OUTCOME_TIMEOUT;
 }
 
 /* The one exit. The owner may free the op as soon as its state says so. */
@@ -204,7 +209,7 @@ void op_finish(Engine *engine, Op *op, Outcome outcome, int culprit)
 
 void op_fail(Engine *engine, Op *op, Outcome outcome, int culprit)
 {
-    if (op->kind == OP_CLOSE || op_state(op) == STATE_DIAGNOSING)
+    if (op->kind >= OP_CLOSE || op_state(op) == STATE_DIAGNOSING)
         op_finish(engine, op, outcome, culprit);
     else if (op->kind == OP_COLLECTIVE)
         collective_abandon(engine, op, outcome, culprit);
@@ -292,24 +297,25 @@ void *engine_next_failure(Engine *engine)
     return owner;
 }
 
-void engine_diagnosed(Engine *engine, Op *op)
+void engine_conclude(Engine *engine, Op *op)
 {
     caller_enter(engine);
-    if (op_state(op) == STATE_DIAGNOSING)
+    if (op_state(op) == (op->kind == OP_MANUAL ? STATE_PENDING : STATE_DIAGNOSING))
         op_finish(engine, op, op->outcome, op->culprit);
     caller_leave(engine);
 }
 
-void *engine_oldest_collective(Engine *engine, Context *context)
+int engine_unfinished(Engine *engine, Context *context, unsigned kinds, void **owners, int capacity)
 {
-    void *owner = NULL;
+    int count = 0;
     Op *op;
     engine_lock(engine);
-    LIST_EACH(op, &context->ops, Op, in_context)
-        if (op->kind == OP_COLLECTIVE && op_state(op) != STATE_DIAGNOSING) {
-            owner = op->owner;
+    LIST_EACH(op, &context->ops, Op, in_context) {
+        if (count == capacity)
             break;
-        }
+        if (kinds >> op->kind & 1 && op_state(op) != STATE_DIAGNOSING)
+            owners[count++] = op->owner;
+    }
     engine_unlock(engine);
-    return owner;
+    return count;
 }

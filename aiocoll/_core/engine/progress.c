@@ -220,7 +220,7 @@ static void *progress_thread(void *argument)
     return NULL;
 }
 
-int progress_start(Engine *engine)
+int engine_start(Engine *engine)
 {
     if ((engine->kick = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) < 0)
         return errno;

@@ -5,22 +5,10 @@
 /* Counts bookkeeping too, so that empty messages are not free. */
 int64_t eager_cost(int64_t bytes) { return bytes + 256; }
 
-/* The message is all of the op's views, end to end. */
 static void read_next(Op *op, char *to, int64_t bytes)
 {
+    view_read(op->views, op->send.sent, bytes, to);
     op->send.sent += bytes;
-    while (bytes > 0) {
-        const View *view = &op->views[op->send.view_index];
-        int64_t length = smaller(bytes, view->bytes - op->send.view_offset);
-        view_read(view, op->send.view_offset, length, to);
-        to += length;
-        bytes -= length;
-        op->send.view_offset += length;
-        if (op->send.view_offset == view->bytes) {
-            op->send.view_index++;
-            op->send.view_offset = 0;
-        }
-    }
 }
 
 static Header transfer_header(const Op *op, FrameKind kind)
@@ -36,11 +24,8 @@ void send_start(Engine *engine, Op *op)
     }
     int rank = op->context->members[op->peer];
     Peer *peer = &engine->peers[rank];
-    int64_t bytes = 0;
-    for (int i = 0; i < op->view_count; i++)
-        bytes += op->views[i].bytes;
-    op->send.bytes = bytes;
-    op->send.sent = op->send.view_offset = op->send.view_index = 0;
+    int64_t bytes = op->views->bytes;
+    op->send.sent = 0;
 
     Header offer = {.kind = FRAME_OFFER, .context = op->context->node.key, .key = op->key,
                     .digest = op->dtype, .clock = bytes};
@@ -78,14 +63,14 @@ void send_fail(Engine *engine, Op *op, Outcome outcome, int culprit)
 void send_advance(Engine *engine, Op *op)
 {
     int rank = op->context->members[op->peer];
-    int64_t bytes = smaller(op->send.bytes - op->send.sent, engine->settings.chunk_bytes);
+    int64_t bytes = smaller(op->views->bytes - op->send.sent, engine->settings.chunk_bytes);
     char *room = frame_reserve(engine, rank, bytes, op);
     if (!room)
         return;
     read_next(op, room, bytes);
     Header header = transfer_header(op, FRAME_PIECE);
     frame_commit(engine, rank, &header, bytes);
-    if (op->send.sent == op->send.bytes)
+    if (op->send.sent == op->views->bytes)
         end_send(engine, op, OUTCOME_SUCCESS, ANY_RANK);
     else
         op_schedule(engine, op);

@@ -28,6 +28,39 @@ void view_init(View *view, char *data, int64_t itemsize, int axis_count, const i
     view->axes = memcpy(allocate(kept * sizeof(Axis)), axes, kept * sizeof(Axis));
     view->axis_count = kept;
     view->byte_order = byte_order;
+    view->scattered = true;
+}
+
+void view_init_segments(View *view, int count, int64_t itemsize)
+{
+    view_init_dense(view, NULL, 0, itemsize);
+    view->segments = allocate_zeroed(count * sizeof(View));
+    view->segment_count = count;
+    view->scattered = true;
+}
+
+void view_join(View *view)
+{
+    for (int i = 0; i < view->segment_count; i++) {
+        view->segments[i].start = view->bytes;
+        view->bytes += view->segments[i].bytes;
+    }
+    if (view->segment_count == 1) {
+        View *only = view->segments;
+        *view = *only;
+        free(only);
+    }
+}
+
+void view_free(View *view)
+{
+    for (int i = 0; i < view->segment_count; i++)
+        view_free(&view->segments[i]);
+    free(view->segments);
+    free(view->axes);
+    if (view->unsized)
+        free(view->data);
+    view_init_dense(view, NULL, 0, 1);
 }
 
 char *allocate_payload(int64_t bytes)
@@ -91,8 +124,8 @@ static void copy_run(const View *view, char *item, int64_t count, char *packed, 
     }
 }
 
-void view_copy_strided(const View *view, int64_t offset, int64_t bytes, char *packed,
-                       bool into_view)
+static void copy_strided(const View *view, int64_t offset, int64_t bytes, char *packed,
+                         bool into_view)
 {
     const Axis *axes = view->axes;
     int last = view->axis_count - 1;
@@ -129,4 +162,29 @@ void view_copy_strided(const View *view, int64_t offset, int64_t bytes, char *pa
             index[axis - 1]++;
         }
     }
+}
+
+static void copy_segments(const View *view, int64_t offset, int64_t bytes, char *packed,
+                          bool into_view)
+{
+    const View *segment = view->segments;
+    for (int count = view->segment_count; count > 1; count -= count / 2)
+        if (segment[count / 2].start <= offset)
+            segment += count / 2;
+    for (; bytes > 0; segment++) {
+        int64_t within = offset - segment->start, length = smaller(bytes, segment->bytes - within);
+        if (into_view)
+            view_write(segment, within, length, packed);
+        else
+            view_read(segment, within, length, packed);
+        offset += length;
+        packed += length;
+        bytes -= length;
+    }
+}
+
+void view_copy_scattered(const View *view, int64_t offset, int64_t bytes, char *packed,
+                         bool into_view)
+{
+    (view->segments ? copy_segments : copy_strided)(view, offset, bytes, packed, into_view);
 }

@@ -9,11 +9,14 @@ typedef struct {
     int64_t length, stride;
 } Axis;
 
-typedef struct {
+typedef struct View {
     char *data;
     int64_t bytes, itemsize;
-    Axis *axes; /* NULL when `data` holds those bytes as they are */
-    int axis_count;
+    bool scattered; /* over `axes` or `segments`; or else `data` holds the bytes as they are */
+    Axis *axes;
+    struct View *segments; /* several arrays, end to end */
+    int axis_count, segment_count;
+    int64_t start;              /* of a segment, within the whole */
     int device;                 /* HOST_MEMORY, or the device whose offload will move the data */
     const uint32_t *byte_order; /* byte i of an element is stored at byte_order[i]; or NULL */
     bool unsized;               /* the sender decides the size, and the engine allocates `data` */
@@ -23,7 +26,11 @@ typedef struct {
 
 void view_init(View *, char *data, int64_t itemsize, int axis_count, const intptr_t *shape,
                const intptr_t *strides, const uint32_t *byte_order);
-void view_copy_strided(const View *, int64_t offset, int64_t bytes, char *packed, bool into_view);
+/* Makes room for `count` segments. Initialise each, then call view_join. */
+void view_init_segments(View *, int count, int64_t itemsize);
+void view_join(View *);
+void view_free(View *);
+void view_copy_scattered(const View *, int64_t offset, int64_t bytes, char *packed, bool into_view);
 /* Gives an unsized view its memory. False if there is none. */
 bool view_allocate(View *, int64_t bytes);
 /* Aligned memory for a whole message, or NULL. */
@@ -36,20 +43,16 @@ static inline void view_init_dense(View *view, char *data, int64_t bytes, int64_
 
 static inline void view_clear(View *view)
 {
-    if (view->axes)
-        free(view->axes);
-    if (view->unsized)
-        free(view->data);
-    view->axes = NULL;
-    view->data = NULL;
+    if (view->scattered || view->unsized)
+        view_free(view);
 }
 
 static inline void view_read(const View *view, int64_t offset, int64_t bytes, char *to)
 {
     if (bytes == 0)
         return;
-    if (view->axes)
-        view_copy_strided(view, offset, bytes, to, false);
+    if (view->scattered)
+        view_copy_scattered(view, offset, bytes, to, false);
     else
         memcpy(to, view->data + offset, bytes);
 }
@@ -58,8 +61,8 @@ static inline void view_write(const View *view, int64_t offset, int64_t bytes, c
 {
     if (bytes == 0)
         return;
-    if (view->axes)
-        view_copy_strided(view, offset, bytes, (char *)from, true);
+    if (view->scattered)
+        view_copy_scattered(view, offset, bytes, (char *)from, true);
     else if (view->data + offset != from)
         memcpy(view->data + offset, from, bytes);
 }

@@ -1,0 +1,129 @@
+# Checks and codes for the arguments that are not arrays, and the caller's source line.
+
+cdef extern from "Python.h":
+    ctypedef struct PyFrameObject:
+        pass
+    ctypedef struct PyCodeObject:
+        int co_flags
+        PyObject *co_filename
+    const int CO_COROUTINE, CO_ASYNC_GENERATOR
+    PyFrameObject *PyEval_GetFrame()
+    PyFrameObject *PyFrame_GetBack(PyFrameObject *)
+    PyCodeObject *PyFrame_GetCode(PyFrameObject *)
+    int PyFrame_GetLasti(PyFrameObject *)
+    int PyCode_Addr2Line(PyCodeObject *, int)
+    Py_ssize_t PyUnicode_Tailmatch(PyObject *, object, Py_ssize_t, Py_ssize_t, int)
+    void Py_XDECREF(void *)
+    const Py_ssize_t PY_SSIZE_T_MAX
+
+# In the order of VERBS.
+cdef enum Verb:
+    ALL_REDUCE
+    REDUCE
+    BROADCAST
+    ALL_GATHER
+    GATHER
+    SCATTER
+    REDUCE_SCATTER
+    ALL_TO_ALL
+    SCAN
+    BARRIER
+    SEND
+    RECV
+    PLAIN_VERBS
+
+cdef str PACKAGE_DIRECTORY = os.path.dirname(_arrays.__file__) + os.sep
+cdef object SUM = "sum"
+cdef object ANY_SOURCE = ANY
+cdef tuple REDUCE_OPS = tuple(ReduceOp)
+cdef dict REDUCTION_CODES = {op.value: code for code, op in enumerate(REDUCE_OPS)}
+cdef dict VERB_CODES = {verb: code for code, verb in enumerate(VERBS)}
+cdef object running_loop = asyncio._get_running_loop
+
+
+cdef bint note_call_site(Work work) noexcept:
+    """Remember the user's line, to be looked up if needed. Says whether it is in a coroutine."""
+    cdef PyFrameObject *frame = PyEval_GetFrame()
+    cdef PyCodeObject *code
+    cdef bint in_coroutine = False
+    while frame:
+        code = PyFrame_GetCode(frame)
+        work.code = <object>code
+        Py_XDECREF(code)
+        in_coroutine = code.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR)
+        if in_coroutine or not PyUnicode_Tailmatch(
+            code.co_filename, PACKAGE_DIRECTORY, 0, PY_SSIZE_T_MAX, -1
+        ):
+            work.instruction = PyFrame_GetLasti(frame)
+            break
+        frame = PyFrame_GetBack(frame)
+        Py_XDECREF(frame)  # A running frame keeps its object alive.
+    return in_coroutine
+
+
+cdef Reduction parse_reduction(op) except *:
+    if op is SUM:
+        return REDUCE_SUM
+    if not isinstance(op, str):
+        raise TypeError(f"op must be an aiocoll.ReduceOp or its lower-case name, not {op!r}")
+    code = REDUCTION_CODES.get(op)
+    if code is None:
+        raise ValueError(f"op must be one of {', '.join(REDUCTION_CODES)}; not {op!r}")
+    return <Reduction><int>code
+
+
+cpdef object parse_integer(value, str role):
+    if type(value) is int:
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{role} must be an integer, not {value!r}")
+    return operator.index(value)
+
+
+cpdef int parse_rank(value, int size, str role) except -2:
+    rank = parse_integer(value, role)
+    if not 0 <= rank < size:
+        raise ValueError(f"{role} must be a rank of this group, from 0 to {size - 1}; not {rank}")
+    return rank
+
+
+cdef uint64_t parse_tag(value) except 0:
+    tag = parse_integer(value, "tag")
+    if not 0 <= tag <= MAX_TAG:
+        raise ValueError(f"tag must be from 0 to {MAX_TAG}, not {tag}")
+    return <uint64_t>tag | TAG_KEY
+
+
+cpdef int64_t parse_duration(value) except -1:
+    """Seconds to nanoseconds, or NEVER."""
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise TypeError(f"timeout must be a number of seconds, or math.inf; not {value!r}")
+    cdef double seconds = value
+    if not seconds >= 0:
+        raise ValueError(f"timeout must be zero or more seconds, not {value!r}")
+    return NEVER if seconds > 1e9 else <int64_t>(seconds * 1e9)
+
+
+cdef inline int64_t deadline_after(int64_t start, int64_t duration) noexcept:
+    return NEVER if duration == NEVER else start + duration
+
+
+cdef uint64_t hash_text(bytes text, uint64_t seed) noexcept:
+    cdef unsigned char byte
+    for byte in text:
+        seed = mix(seed, byte)
+    return mix(seed, len(text))
+
+
+cdef int set_name(Work work, name) except -1:
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}")
+    cdef bytes encoded = name.encode("utf-8", "surrogatepass")
+    if len(encoded) > MAX_NAME_BYTES:
+        raise ValueError(f"a name takes at most {MAX_NAME_BYTES} bytes, not {len(encoded)}")
+    work.name = encoded
+    work.op.name, work.op.name_bytes = encoded, len(encoded)
+    work.op.key = hash_text(encoded, 1) | NAMED_KEY
+    # Two names with one key then disagree, and do not mix their data.
+    work.op.digest = hash_text(encoded, 2)
+    return 0

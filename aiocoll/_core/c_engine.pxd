@@ -1,0 +1,150 @@
+# The C engine's interface. The headers say what each function does.
+from libc.stdint cimport int64_t, intptr_t, uint32_t, uint64_t, uintptr_t
+
+cdef extern from "engine.h" nogil:
+    const int64_t NEVER, MICROSECOND, MILLISECOND, SECOND
+    const uint64_t NAMED_KEY, TAG_KEY
+    const int ANY_RANK, MAX_IN_FLIGHT, HEADER_BYTES
+
+    int64_t clock_now()
+    uint64_t mix(uint64_t, uint64_t)
+    void *allocate(size_t)
+    void *allocate_zeroed(size_t)
+
+    ctypedef enum Element:
+        ELEMENT_FLOAT16
+        ELEMENT_BFLOAT16
+    ctypedef enum Reduction:
+        REDUCE_SUM
+        REDUCE_AVG
+    const char *kernels_select(const char *)
+    bint reduction_defined(Element, Reduction)
+
+    ctypedef struct View:
+        char *data
+        int64_t bytes, itemsize
+        View *segments
+        bint scattered, unsized
+    void view_init(View *, char *, int64_t, int, const intptr_t *, const intptr_t *,
+                   const uint32_t *)
+    void view_init_dense(View *, char *, int64_t, int64_t)
+    void view_init_segments(View *, int, int64_t)
+    void view_join(View *)
+    void view_clear(View *)
+
+    ctypedef struct Mailbox:
+        pass
+    ctypedef struct Watch:
+        Watch *next
+        uint64_t ticket
+    Mailbox *mailbox_new()
+    void mailbox_release(Mailbox *)
+    int mailbox_descriptor(const Mailbox *)
+    void mailbox_ring(Mailbox *)
+    bint mailbox_sleep(Mailbox *, int64_t)
+    Watch *mailbox_collect(Mailbox *)
+
+    ctypedef struct Link:
+        size_t frame_bytes
+    ctypedef struct CEngine "Engine":
+        pass
+    ctypedef struct Context:
+        pass
+    ctypedef struct Plan:
+        pass
+    ctypedef struct Record:
+        pass
+    ctypedef enum OpKind:
+        OP_COLLECTIVE
+        OP_SEND
+        OP_RECEIVE
+        OP_CLOSE
+        OP_MANUAL
+    ctypedef enum OpState:
+        STATE_FINISHED
+    ctypedef enum Outcome:
+        OUTCOME_SUCCESS
+        OUTCOME_WITHDRAWN
+
+    ctypedef struct Op:
+        OpKind kind
+        uint64_t key, digest, dtype, clock, found_dtype
+        int64_t count, started, deadline, found_bytes, matched_at, finished_at
+        int peer, view_count, verb, name_bytes, culprit, turn
+        View *views
+        const Plan *plan
+        Element element
+        Reduction reduction
+        const char *name
+        void *owner
+        Outcome outcome
+        bint was_matched
+    Op *op_new(OpKind, Context *, int64_t)
+    void op_release(Op *)
+    void op_skip(Op *)
+    OpState op_state(const Op *)
+
+    ctypedef struct Settings:
+        int rank, size, history_length
+        int64_t chunk_bytes, ride_bytes, eager_bytes, credit_bytes
+        bint oversubscribed, tracing
+        Record *history
+    CEngine *engine_new(const Settings *, Link **, Mailbox *)
+    int engine_start(CEngine *)
+    void engine_stop(CEngine *)
+    void engine_free(CEngine *)
+    void engine_lock(CEngine *)
+    void engine_unlock(CEngine *)
+    int engine_in_flight(const CEngine *)
+    void engine_submit(CEngine *, Op *)
+    bint engine_drive(CEngine *, Op *, int64_t, int64_t)
+    void engine_hand_off(CEngine *, bint)
+    bint engine_watch(CEngine *, Op *, Mailbox *, uint64_t, bint)
+    void engine_unwatch(CEngine *, Op *, uint64_t)
+    bint engine_withdraw(CEngine *, Op *)
+    bint engine_consume(CEngine *, Op *)
+    bint engine_preserve(CEngine *, Op *)
+    void engine_notify(CEngine *, int, const char *, size_t)
+    char *engine_next_notice(CEngine *, int *, size_t *)
+    void *engine_next_failure(CEngine *)
+    void engine_conclude(CEngine *, Op *)
+    int engine_unfinished(CEngine *, Context *, unsigned, void **, int)
+    bint engine_has_called(CEngine *, uint64_t, uint64_t, int)
+    bint engine_is_lost(CEngine *, int)
+
+    Context *context_open(CEngine *, uint64_t, const int *, int, int)
+    void context_abort(CEngine *, Context *, const char *, size_t)
+    void context_release(CEngine *, Context *)
+    int context_presence(CEngine *, Context *, int, const char **, size_t *)
+
+cdef extern from "queue_link.h" nogil:
+    ctypedef struct QueueLink:
+        pass
+    ctypedef struct RawHeader:
+        pass
+    ctypedef struct QueuedFrame:
+        int peer
+        bint lost
+        size_t bytes
+        RawHeader header
+    QueueLink *queue_link_new(int, size_t, size_t, Mailbox *)
+    void queue_link_free(QueueLink *)
+    Link *queue_link_base(QueueLink *)
+    QueuedFrame *queue_link_take(QueueLink *)
+    bint queue_link_has_outgoing(QueueLink *)
+    void queue_link_sent(QueueLink *, QueuedFrame *)
+    void queue_link_deliver(QueueLink *, QueuedFrame *)
+    QueuedFrame *queued_frame_new(size_t)
+
+cdef extern from "claims.h":
+    ctypedef struct Claim:
+        uintptr_t low, high, period
+        bint writes
+        void *owner
+        void *array
+        Claim *next_of_owner
+    void claim_measure(Claim *, const char *, int64_t, int, const intptr_t *, const intptr_t *)
+    bint claims_may_overlap(const Claim *, const Claim *)
+    void claims_insert(Claim **, Claim *)
+    void claims_remove(Claim **, Claim *)
+    void claims_search(Claim *, const Claim *, void (*)(Claim *, void *) noexcept, void *)

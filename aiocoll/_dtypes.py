@@ -1,0 +1,109 @@
+"""Dtypes as the engine sees them: a code to agree on, a kind of arithmetic, and a byte order.
+
+On the wire an element is in native byte order, and a record's fields are packed end to end.
+"""
+
+import hashlib
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Dtype: TypeAlias = np.dtype[Any]
+
+# In the order of Element in kernels.h. Any other dtype only moves.
+_ARITHMETIC = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+)
+_STAND_IN = "aiocoll:"
+_CODE_BYTES = 8
+_ABBREVIATIONS = {"complex64": "c64", "complex128": "c128"}
+
+
+class Description(NamedTuple):
+    code: int
+    element: int
+    itemsize: int
+    byte_order: bytes | None  # Where each byte of the wire's element is stored, as uint32.
+
+
+def stand_in(name: str, itemsize: int) -> Dtype:
+    """For a type that another library has and NumPy lacks. It matches NumPy add-ons by name."""
+    return np.dtype([(_STAND_IN + name, f"u{itemsize}")])
+
+
+def name_of(dtype: Dtype) -> str:
+    """The same for all dtypes that hold the same logical values."""
+    if dtype.subdtype is not None:
+        return f"{name_of(dtype.base)}{list(dtype.shape)}"
+    if dtype.names is None:
+        return dtype.str[1:] if dtype.kind in "SU" else dtype.name
+    if len(dtype.names) == 1 and dtype.names[0].startswith(_STAND_IN):
+        return dtype.names[0].removeprefix(_STAND_IN)
+    return "{" + ", ".join(f"{field!r}: {name_of(dtype[field])}" for field in dtype.names) + "}"
+
+
+def _code_of(name: str) -> int:
+    """A short name is its own code, so that a receiver can say what it was sent."""
+    text = _ABBREVIATIONS.get(name, name).encode()
+    if len(text) > _CODE_BYTES:
+        text = b"#" + hashlib.blake2b(text, digest_size=_CODE_BYTES - 1).digest()
+    return int.from_bytes(text, "little")
+
+
+def name_from_code(code: int) -> str | None:
+    text = code.to_bytes(_CODE_BYTES, "little").rstrip(b"\0")
+    if text.startswith(b"#"):
+        return None
+    name = text.decode("ascii", "replace")
+    return next((full for full, short in _ABBREVIATIONS.items() if short == name), name)
+
+
+OBJECT_CODE = _code_of("object")
+
+
+def on_the_wire(dtype: Dtype) -> Dtype:
+    if dtype.subdtype is not None:
+        return np.dtype((on_the_wire(dtype.base), dtype.shape))
+    if dtype.names is None:
+        return dtype if dtype.isnative else dtype.newbyteorder("=")
+    return np.dtype([(field, on_the_wire(dtype[field])) for field in dtype.names])
+
+
+def _stored_at(dtype: Dtype) -> Array:
+    if dtype.subdtype is not None:
+        starts = np.arange(np.prod(dtype.shape, dtype=int)) * dtype.base.itemsize
+        return np.add.outer(starts, _stored_at(dtype.base)).ravel()
+    if dtype.fields is not None and dtype.names:
+        return np.concatenate([dtype.fields[f][1] + _stored_at(dtype[f]) for f in dtype.names])
+    places = np.arange(on_the_wire(dtype).itemsize)
+    if dtype.isnative or not dtype.itemsize:
+        return places
+    word = {"c": dtype.itemsize // 2, "U": 4}.get(dtype.kind, dtype.itemsize)
+    return places.reshape(-1, word)[:, ::-1].ravel()
+
+
+def describe(dtype: Dtype) -> Description:
+    if dtype.hasobject:
+        raise TypeError(
+            f"an array of dtype {dtype} holds references, which mean nothing to another process; "
+            "use the _object operations"
+        )
+    name, wire = name_of(dtype), on_the_wire(dtype)
+    element = _ARITHMETIC.index(name) if name in _ARITHMETIC else len(_ARITHMETIC)
+    byte_order = None if wire == dtype else _stored_at(dtype).astype(np.uint32).tobytes()
+    return Description(_code_of(name), element, wire.itemsize, byte_order)
+
+
+def undefined_reduction(dtype: Dtype, op: str) -> TypeError:
+    name = name_of(dtype)
+    if name not in _ARITHMETIC:
+        hint = "reductions take bool, integers, floats of 16 to 64 bits, and complex"
+    elif op == "avg":
+        hint = "convert to a float dtype, or sum and divide"
+    elif op in ("max", "min"):
+        hint = "complex numbers have no order"
+    else:
+        hint = "bitwise reductions take bool and integers"
+    return TypeError(f"{op} is not defined for {name}: {hint}")

@@ -1,0 +1,181 @@
+"""The text of errors and warnings. Each names the operation, the ranks and what to do next."""
+
+import json
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from aiocoll import _dtypes
+from aiocoll._calls import RECEIVES, Call, Outcome, Presence
+from aiocoll._errors import (
+    GroupClosedError,
+    MismatchError,
+    OperationTimeout,
+    PeerFailedError,
+    name_ranks,
+)
+
+if TYPE_CHECKING:
+    from aiocoll._group import ProcessGroup
+
+_LONGEST_TRACEBACK = 16_000
+
+
+class Goodbye(NamedTuple):
+    """What an aborting rank tells its peers."""
+
+    text: str
+    is_consequence: bool = False  # Of another rank's failure.
+
+    def encode(self) -> bytes:
+        return json.dumps(self).encode()
+
+
+def goodbye_for(error: BaseException | None) -> Goodbye:
+    if error is None:
+        return Goodbye("called abort()")
+    if isinstance(error, SystemExit):
+        return Goodbye(f"exited with sys.exit({error.code!r})")
+    text = "".join(traceback.format_exception(error)).rstrip()
+    if len(text) > _LONGEST_TRACEBACK:
+        text = f"{text[: _LONGEST_TRACEBACK // 2]}\n[...]\n{text[-_LONGEST_TRACEBACK // 2 :]}"
+    quoted = "\n".join(f"  | {line}" for line in text.splitlines())
+    return Goodbye(f"raised {type(error).__name__}:\n{quoted}", isinstance(error, PeerFailedError))
+
+
+def _departure(group: "ProcessGroup", member: int) -> Goodbye:
+    presence, reason = group._presence(member)
+    if reason:
+        return Goodbye(*json.loads(reason))
+    if presence in (Presence.LEAVING, Presence.LEFT):
+        return Goodbye("closed the group, or reached the end of its program.")
+    return Goodbye("died without a goodbye: it was killed, crashed or called os._exit.")
+
+
+def _in_group(group: "ProcessGroup", call: Call) -> str:
+    return f"{call} on rank {group.rank} of {group._title}"
+
+
+def peer_failure(group: "ProcessGroup", call: Call) -> PeerFailedError:
+    blamed = [call.culprit]
+    if call.outcome == Outcome.ALL_GONE:
+        blamed = [member for member in range(group.size) if member != group.rank]
+        return PeerFailedError(
+            f"{_in_group(group, call)} failed: no message can come, because "
+            f"{name_ranks(blamed)} closed the group or failed",
+            ranks=blamed,
+        )
+    if not call.is_message:  # Ranks that left because of a failure are not its cause.
+        causes = [m for m in group.failed_ranks if not _departure(group, m).is_consequence]
+        blamed = causes or blamed
+    lines = [f"{_in_group(group, call)} failed, because it needs {name_ranks(blamed)}."]
+    lines += [f"Rank {member} {_departure(group, member).text}" for member in blamed[:3]]
+    lines.append("Messages between live ranks still work. For collectives, use shrink().")
+    return PeerFailedError("\n".join(lines), ranks=blamed)
+
+
+def disagreement(group: "ProcessGroup", call: Call, calls: Mapping[int, str]) -> MismatchError:
+    ranks_by_call: dict[str, list[int]] = {}
+    for member in range(group.size):
+        ranks_by_call.setdefault(calls.get(member, "(did not say)"), []).append(member)
+    labels = {text: f"{name_ranks(ranks)}:" for text, ranks in ranks_by_call.items()}
+    width = max(map(len, labels.values()))
+    which = f"collective {call.key if call.name is None else repr(call.name)}"
+    advice = "No array was changed."
+    if call.name is None:
+        advice += " If several tasks share this group, give each collective a name=."
+    listing = [f"  {label:{width}} {text}" for text, label in labels.items()]
+    lines = [f"ranks disagree on {which} of {group._title}", *listing, advice]
+    return MismatchError("\n".join(lines))
+
+
+def _misfit(group: "ProcessGroup", call: Call) -> MismatchError:
+    name = _dtypes.name_from_code(call.found_dtype)
+    message = f"{call.found_bytes} bytes of {name or 'another dtype'}"
+    if call.found_dtype == _dtypes.OBJECT_CODE:
+        message = "an object, for recv_object"
+    elif isinstance(call.subject, np.ndarray) and name == _dtypes.name_of(call.subject.dtype):
+        itemsize = _dtypes.describe(call.subject.dtype).itemsize
+        message = f"{name}[{call.found_bytes // itemsize}]"
+    elif name in np.sctypeDict and np.dtype(name).itemsize:
+        message = f"{name}[{call.found_bytes // np.dtype(name).itemsize}]"
+    return MismatchError(
+        f"{_in_group(group, call)} does not fit the message from rank {call.culprit}, which is "
+        f"{message}. No array was changed, and the message stays queued for a receive that fits"
+    )
+
+
+def _after_timeout(call: Call) -> str:
+    if call.name is not None:
+        return "Only this use of the name has failed."
+    return "Later collectives on this group will fail: make a new one with shrink()."
+
+
+def whom_it_waits_for(absent: Sequence[int], silent: Sequence[int]) -> str:
+    findings = [f"{name_ranks(absent)} had not called it"] if absent else []
+    findings += [f"{name_ranks(silent)} did not answer (stopped, or stuck?)"] if silent else []
+    return ", and ".join(findings) or "every rank has called it by now"
+
+
+def collective_timeout(
+    group: "ProcessGroup", call: Call, absent: Sequence[int], silent: Sequence[int]
+) -> OperationTimeout:
+    whose = "" if call.culprit == group.rank else f" (rank {call.culprit} gave up first)"
+    return OperationTimeout(
+        f"{_in_group(group, call)} timed out{whose}: {whom_it_waits_for(absent, silent)}. "
+        + _after_timeout(call),
+        missing=[*absent, *silent],
+    )
+
+
+def _partners(group: "ProcessGroup", call: Call) -> list[int]:
+    if call.peer is not None:
+        return [call.peer]
+    return [member for member in range(group.size) if member != group.rank] or [group.rank]
+
+
+def _message_timeout(group: "ProcessGroup", call: Call) -> OperationTimeout:
+    missing = _partners(group, call)
+    if call.verb in RECEIVES:
+        what = f"no whole message came from {name_ranks(missing)}. The receive is withdrawn"
+    else:
+        what = f"{name_ranks(missing)} did not receive it. The message is withdrawn"
+    return OperationTimeout(f"{_in_group(group, call)} timed out: {what}", missing=missing)
+
+
+def wait_timeout(group: "ProcessGroup", call: Call, seconds: float) -> OperationTimeout:
+    return OperationTimeout(
+        f"{_in_group(group, call)} has not finished after a wait of {seconds:g} s. It goes on, "
+        "and may be waited for again",
+        missing=_partners(group, call) if call.is_message else [],
+    )
+
+
+def explain(group: "ProcessGroup", call: Call) -> Exception:
+    """For the outcomes that need no question put to other ranks."""
+    subject = _in_group(group, call)
+    match call.outcome:
+        case Outcome.PEER_GONE | Outcome.ALL_GONE:
+            return peer_failure(group, call)
+        case Outcome.MISMATCH:
+            return _misfit(group, call)
+        case Outcome.TIMEOUT:
+            return _message_timeout(group, call)
+        case Outcome.TOO_LATE:
+            group._note_missing(call, [group.rank])
+            return OperationTimeout(
+                f"{subject} came too late: rank {call.culprit} had already timed out waiting for "
+                f"it. {_after_timeout(call)}",
+                missing=[group.rank],
+            )
+        case Outcome.BROKEN:
+            return OperationTimeout(
+                f"{subject} cannot run: an earlier collective timed out, which left the ranks out "
+                "of step. Make a new group with shrink()",
+                missing=group._last_missing,
+            )
+        case Outcome.NO_MEMORY:
+            return MemoryError(f"{subject} failed: rank {call.culprit} has no memory for the data")
+    return GroupClosedError(f"{subject} did not finish: this rank closed or aborted the group")

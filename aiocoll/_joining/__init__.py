@@ -1,0 +1,1 @@
+"""How the ranks of a new world find each other and connect."""

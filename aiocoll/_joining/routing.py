@@ -1,0 +1,134 @@
+"""From a meeting to links: which transport reaches which peer."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+
+from aiocoll import _environment, _service, _tuning
+from aiocoll._errors import CommunicationError, MismatchError, name_ranks
+from aiocoll._joining.meeting import Meeting
+from aiocoll._tuning import KIB, MIB, Tuning
+from aiocoll.contract import Connect, Link, NativeLink
+
+_ENTRY_POINTS = "aiocoll.transports"
+_logger = logging.getLogger("aiocoll")
+_found: dict[str, Connect] = {}
+
+
+@dataclass(frozen=True)
+class Network:
+    """One rank's view of a connected world."""
+
+    world_id: str
+    rank: int
+    hosts: Sequence[int]  # For each rank, the lowest rank on its host.
+    routes: Sequence[Link | NativeLink | None]
+    links: Sequence[Link | NativeLink]
+    tuning: Tuning
+    oversubscribed: bool
+
+
+def find_transport(name: str) -> Connect:
+    if name not in _found:
+        published = metadata.entry_points(group=_ENTRY_POINTS)
+        if name == "nccl" and name not in published.names:
+            raise CommunicationError(
+                'this version of aiocoll has no nccl transport; use "auto" with host arrays'
+            )
+        if name not in published.names:
+            known = ", ".join(["auto", *sorted(published.names)])
+            raise ValueError(f"transport must be one of {known}; not {name!r}")
+        _found[name] = published[name].load()
+    return _found[name]
+
+
+def _connect_all(meeting: Meeting, name: str, peers: Sequence[int]) -> Link | NativeLink:
+    """Every rank gets its link, or else every rank raises."""
+    link = failure = None
+    try:
+        link = find_transport(name)(meeting, peers)
+    except (OSError, CommunicationError) as error:
+        if type(error) is not CommunicationError and isinstance(error, CommunicationError):
+            raise  # The meeting itself has broken up.
+        failure = error
+    try:
+        complaints = meeting.all_gather(failure and str(failure))
+        if failed := [rank for rank, complaint in enumerate(complaints) if complaint is not None]:
+            raise CommunicationError(
+                f"the {name} transport failed on {name_ranks(failed)}: {complaints[failed[0]]}"
+            ) from failure
+    except BaseException:
+        if link is not None:
+            _service.close_link(link)
+        raise
+    assert link is not None
+    return link
+
+
+def _require_one_transport(transports: Sequence[str]) -> None:
+    if len(set(transports)) > 1:
+        choices = (
+            f"{name_ranks(r for r, chosen in enumerate(transports) if chosen == name)}: {name!r}"
+            for name in sorted(set(transports))
+        )
+        raise MismatchError(f"ranks disagree on the transport of init ({'; '.join(choices)})")
+
+
+def connect(meeting: Meeting, transport: str) -> Network:
+    rank, size, tuning = meeting.rank, meeting.size, _tuning.current()
+    host = _environment.host_identity()
+    if tuning.ranks_per_host:
+        host += f" {rank // tuning.ranks_per_host}"
+    own = [transport, host, sorted(os.sched_getaffinity(0)), secrets.token_hex(8)]
+    transports, identities, cores, nonces = zip(*meeting.all_gather(own), strict=True)
+    _require_one_transport(transports)
+    lowest = {identity: peer for peer, identity in reversed(list(enumerate(identities)))}
+    hosts = [lowest[identity] for identity in identities]
+    others = [peer for peer in range(size) if peer != rank]
+    near = [peer for peer in others if hosts[peer] == hosts[rank]]
+    if transport == "shm" and len(lowest) > 1:
+        raise CommunicationError(
+            f'transport="shm" needs one host and one user, but this job has {len(lowest)}; '
+            'use "auto", which adds MPI between hosts'
+        )
+
+    routes: list[Link | NativeLink | None] = [None] * size
+    links: list[Link | NativeLink] = []
+    with contextlib.ExitStack() as on_failure:
+
+        def route(name: str, peers: Sequence[int]) -> None:
+            links.append(_connect_all(meeting, name, peers))
+            on_failure.callback(_service.close_link, links[-1])
+            for peer in peers:
+                routes[peer] = links[-1]
+
+        if transport != "auto":
+            if others:
+                route(transport, others)
+        elif others:
+            far = [peer for peer in others if hosts[peer] != hosts[rank]]
+            try:
+                if len(lowest) < size:
+                    route("shm", near)
+            except CommunicationError as error:
+                if type(error) is not CommunicationError or not meeting.has_mpi:
+                    raise
+                _logger.warning("%s. Rank %d uses MPI in its place", error, rank)
+                far = others
+            if far:
+                route("mpi", far)
+        smallest_frame = min([tuning.chunk_bytes, *(link.frame_bytes for link in links)])
+        chunk_bytes = min(meeting.all_gather(smallest_frame))
+        on_failure.pop_all()
+
+    credit = tuning.credit_bytes or max(256 * KIB, 8 * MIB // max(1, size - 1))
+    tuning = dataclasses.replace(tuning, chunk_bytes=chunk_bytes, credit_bytes=credit)
+    # A pretended host shares its cores all the same, as a container does.
+    machine = [p for p in range(size) if identities[p].split()[1:2] == host.split()[1:2]]
+    oversubscribed = len(machine) > len({core for peer in machine for core in cores[peer]})
+    return Network(nonces[0], rank, hosts, routes, links, tuning, oversubscribed)

@@ -1,0 +1,211 @@
+"""Operations on Python objects."""
+
+import pickle
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, Unpack
+
+import numpy as np
+
+from aiocoll._arrays import Joined, one_per_rank
+from aiocoll._calls import (
+    ANY,
+    AnySource,
+    CollectiveOptions,
+    MessageOptions,
+    Outcome,
+    Presence,
+    Request,
+)
+from aiocoll._core.native import Group, Work, parse_rank
+from aiocoll._dtypes import Array
+from aiocoll._errors import PeerFailedError
+from aiocoll._plans.packets import broadcast_plan, exchange, only
+
+_ALIGNMENT = 64
+_PADDING = np.zeros(_ALIGNMENT, np.uint8)
+_COPY_BELOW = 1024  # Bytes. Keeping track of a smaller buffer costs more than copying it.
+_LENGTH = struct.Struct("=q")
+
+
+class Serializer(Protocol):
+    """Replaces pickle. A module such as `msgpack` fits as it is."""
+
+    def dumps(self, obj: Any, /) -> bytes | str: ...
+
+    def loads(self, data: bytes, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Message:
+    """An object that `ProcessGroup.messages` received, and the rank that sent it."""
+
+    source: int
+    data: Any
+
+
+def _pickle(obj: Any) -> Array:
+    """The packet is: each large buffer, aligned; the pickle; the buffers' lengths; their count."""
+    parts: list[Array] = []
+    lengths: list[int] = []
+
+    def keep_small_inside(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes < _COPY_BELOW:
+            return True
+        parts.extend([np.frombuffer(raw, np.uint8), _PADDING[: -raw.nbytes % _ALIGNMENT]])
+        lengths.append(raw.nbytes)
+        return False
+
+    body = pickle.dumps(obj, protocol=5, buffer_callback=keep_small_inside)
+    table = struct.pack(f"={len(lengths) + 1}q", *lengths, len(lengths))
+    if not parts and len(body) < _COPY_BELOW:
+        return np.frombuffer(body + table, np.uint8)
+    parts += [np.frombuffer(body, np.uint8), np.frombuffer(table, np.uint8)]
+    return Joined(parts, [sum(part.size for part in parts)], _PADDING.dtype)
+
+
+def _unpickle(packet: memoryview) -> Any:
+    (count,) = _LENGTH.unpack(packet[-_LENGTH.size :])
+    table_start = len(packet) - (count + 1) * _LENGTH.size
+    buffers, start = [], 0
+    for length in struct.unpack_from(f"={count}q", packet, table_start):
+        buffers.append(packet[start : start + length])
+        start += length + -length % _ALIGNMENT
+    return pickle.loads(packet[start:table_start], buffers=buffers)
+
+
+class ObjectOperations(Group):
+    _serializer: Serializer | None
+
+    def _pack(self, obj: Any) -> Array:
+        if self._serializer is None:
+            return _pickle(obj)
+        data = self._serializer.dumps(obj)
+        return np.frombuffer(data.encode() if isinstance(data, str) else data, np.uint8)
+
+    def _unpack_all(self, packets: list[memoryview]) -> list[Any]:
+        if self._serializer is None:
+            return [_unpickle(packet) for packet in packets]
+        return [self._serializer.loads(bytes(packet)) for packet in packets]
+
+    def _unpack_one(self, packets: list[memoryview]) -> Any:
+        return self._unpack_all(packets)[0] if packets else None
+
+    def send_object(
+        self, obj: Any, dst: int | None, tag: int = 0, **options: Unpack[MessageOptions]
+    ) -> "Work[None]":
+        """Send any picklable object. Arrays inside it must not change until this finishes."""
+        return self._send_packet(lambda: self._pack(obj), dst, tag, **options)
+
+    def recv_object(
+        self, src: int | AnySource | None = ANY, tag: int = 0, **options: Unpack[MessageOptions]
+    ) -> "Work[Any]":
+        """Receive the next object with this source and tag, whatever its size."""
+        return self._recv_packet(self._unpack_one, src, tag, **options)
+
+    def messages(self, src: int | AnySource = ANY, tag: int = 0) -> "Messages":
+        """Iterate, with `async for`, over the objects sent here until all their sources close."""
+        return Messages(self, src if src is ANY else parse_rank(src, self.size, "src"), tag)
+
+    def broadcast_object(
+        self, obj: Any, src: int, **options: Unpack[CollectiveOptions]
+    ) -> "Work[Any]":
+        """Give every rank the `obj` of rank `src`."""
+
+        def build() -> Request:
+            root = parse_rank(src, self.size, "src")
+            plan = broadcast_plan(self.rank, self.size, root)
+            if root == self.rank:
+                return Request("", root, [self._pack(obj)], [], plan, lambda _packets: obj)
+            return Request("", root, [], [None], plan, self._unpack_one)
+
+        return self._collective("broadcast_object", build, **options)
+
+    def all_gather_object(
+        self, obj: Any, **options: Unpack[CollectiveOptions]
+    ) -> "Work[list[Any]]":
+        """Give every rank a list of every rank's `obj`."""
+
+        def build() -> Request:
+            everyone = range(self.size)
+            return exchange(
+                "",
+                self.rank,
+                [self._pack(obj)],
+                targets=everyone,
+                sources=everyone,
+                finish=self._unpack_all,
+            )
+
+        return self._collective("all_gather_object", build, **options)
+
+    def gather_object(
+        self, obj: Any, dst: int, **options: Unpack[CollectiveOptions]
+    ) -> "Work[list[Any] | None]":
+        """Give rank `dst` a list of every rank's `obj`. The result is None elsewhere."""
+
+        def build() -> Request:
+            root = parse_rank(dst, self.size, "dst")
+            return exchange(
+                "",
+                self.rank,
+                [self._pack(obj)],
+                targets=only(root),
+                sources=range(self.size if root == self.rank else 0),
+                finish=lambda packets: self._unpack_all(packets) or None,
+                root=root,
+            )
+
+        return self._collective("gather_object", build, **options)
+
+    def scatter_object(
+        self, objs: Sequence[Any] | None, src: int, **options: Unpack[CollectiveOptions]
+    ) -> "Work[Any]":
+        """Give each rank its item of the `objs` of rank `src`."""
+
+        def build() -> Request:
+            root = parse_rank(src, self.size, "src")
+            items = one_per_rank(objs, self.size, "objs") if root == self.rank else []
+            return exchange(
+                "",
+                self.rank,
+                [self._pack(item) for item in items],
+                targets=range(len(items)),
+                sources=only(root),
+                finish=self._unpack_one,
+                root=root,
+            )
+
+        return self._collective("scatter_object", build, **options)
+
+
+class Messages:
+    """Not a generator, which a cancelled wait or one rank's failure would end for good."""
+
+    def __init__(self, group: ObjectOperations, src: int | AnySource, tag: int) -> None:
+        self._group, self._src, self._tag = group, src, tag
+        self._ended = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Message:
+        if self._ended:
+            raise StopAsyncIteration
+        work = self._group.recv_object(self._src, self._tag, sync_op=False)
+        try:
+            data = await work
+        except PeerFailedError:
+            if self._src is ANY:
+                self._ended = work._call().outcome == Outcome.ALL_GONE
+                if not self._ended:
+                    raise
+            else:
+                self._ended = True
+                if self._group._presence(self._src)[0] >= Presence.FAILED:
+                    raise
+            raise StopAsyncIteration from None
+        assert work.source is not None
+        return Message(work.source, data)

@@ -1,0 +1,63 @@
+"""Collectives on packets, whose sizes only their senders know: objects and uneven arrays."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from aiocoll._calls import Request
+from aiocoll._dtypes import Array
+from aiocoll._plans.flat import broadcast_steps, others
+from aiocoll._plans.steps import Step, encode, local, remote
+
+
+@lru_cache(256)
+def _plan(rank: int, targets: range, sources: range, shared: bool) -> bytes:
+    """The inputs are a packet for each target, or one `shared` by all; the outputs, one from each
+    source. A rank's packet for itself is copied."""
+    first_output = 1 if shared else len(targets)
+    kept = [local(first_output + sources.index(rank))] if rank in sources else []
+    ports = [kept[0] if peer == rank else remote(peer) for peer in targets]
+    if shared:
+        steps = [Step([local(0)], ports)]
+    else:
+        steps = [Step([local(view)], [port]) for view, port in enumerate(ports)]
+    arrivals = (peer for peer in others(rank, max(sources.stop, rank + 1)) if peer in sources)
+    steps += [Step([remote(p)], [local(first_output + sources.index(p))]) for p in arrivals]
+    return encode(steps, None)
+
+
+def exchange(
+    signature: str,
+    rank: int,
+    packets: Sequence[Array],
+    *,
+    targets: range,
+    sources: range,
+    finish: Callable[[list[memoryview]], Any],
+    root: int | None = None,
+) -> Request:
+    """Send `packets`, one for each target or one for all. `finish` gets one from each source."""
+    shared = len(packets) == 1
+    outputs: list[Array | None] = [None] * len(sources)
+    own = None
+    if rank in sources:
+        own = np.empty(packets[0 if shared else targets.index(rank)].size, np.uint8)
+        outputs[sources.index(rank)] = own
+
+    def with_own(arrived: list[memoryview]) -> Any:
+        place = 0 if own is None else sources.index(rank)
+        return finish(arrived if own is None else [*arrived[:place], own.data, *arrived[place:]])
+
+    plan = _plan(rank, targets, sources, shared)
+    return Request(signature, root, packets, outputs, plan, with_own)
+
+
+@lru_cache(256)
+def broadcast_plan(rank: int, size: int, root: int) -> bytes:
+    return encode(broadcast_steps(rank, size, root), None)
+
+
+def only(rank: int) -> range:
+    return range(rank, rank + 1)

@@ -1,0 +1,128 @@
+"""One rank of one world: its engine and links, which last while any of its groups is open."""
+
+import json
+import os
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from aiocoll import _history, _service
+from aiocoll._core.native import Engine
+from aiocoll._errors import GroupClosedError
+from aiocoll._inquiries import Inquiries
+from aiocoll._joining.routing import Network
+from aiocoll._shrinking import Shrinking
+from aiocoll._trace import Trace
+from aiocoll.contract import NativeLink
+
+if TYPE_CHECKING:
+    from aiocoll._group import ProcessGroup
+
+# Oldest first. Holding each open world here lets `aiocoll.stream` find one that was not kept.
+_open_worlds: list["ProcessGroup"] = []
+_runtimes: list["Runtime"] = []
+_inherited: list[object] = []
+
+
+def _after_fork() -> None:
+    _inherited.extend([*_open_worlds, *_runtimes])
+    _open_worlds.clear()
+    _runtimes.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def oldest_world() -> "ProcessGroup":
+    for world in _open_worlds:
+        if not world._closed:
+            return world
+    raise GroupClosedError("there is no open world group; call aiocoll.init() first")
+
+
+def running() -> list["Runtime"]:
+    return list(_runtimes)
+
+
+class Runtime:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self._lock = threading.RLock()
+        self._groups: dict[int, weakref.ref[ProcessGroup]] = {}  # By context.
+        self._stopped = False
+        identity = network.world_id, network.rank, len(network.routes)
+        self._trace = Trace.if_asked_for(*identity)
+        self._history = _history.History(*identity)
+        try:
+            self.engine = Engine(
+                network.rank,
+                network.routes,
+                next((link for link in network.links if not isinstance(link, NativeLink)), None),
+                network.tuning,
+                network.oversubscribed,
+                self._history.descriptor,
+                _history.RING_BYTES,
+                self._trace and self._trace.record,
+            )
+        except BaseException:
+            self._history.close()
+            raise
+        self._inquiries = Inquiries(self)
+        self.shrinking = Shrinking(self)
+        _runtimes.append(self)
+        _service.add(self)
+
+    def add_group(self, group: "ProcessGroup", *, is_world: bool) -> None:
+        with self._lock:
+            if self._stopped:
+                raise GroupClosedError("the world was closed before this group was made")
+            self._history.add_group(group._context, group._label, group.rank, group.size)
+            self._groups[group._context] = weakref.ref(group)
+            if is_world:
+                _open_worlds.append(group)
+
+    def remove_group(self, group: "ProcessGroup") -> None:
+        """Once it has said goodbye. Harmless a second time."""
+        with self._lock:
+            if self._groups.pop(group._context, None) is not None:
+                self._history.remove_group(group._context)
+                self.shrinking.forget(group._context)
+                if group in _open_worlds:
+                    _open_worlds.remove(group)
+                if not self._groups:
+                    self._stop()
+
+    def _stop(self) -> None:
+        self._stopped = True
+        self.engine.stop()
+        for link in self.network.links:
+            _service.close_link(link)
+        self._history.close()
+        if self._trace is not None:
+            self._trace.close()
+        _service.remove(self)
+        _runtimes.remove(self)
+
+    def groups(self) -> list["ProcessGroup"]:
+        references = list(self._groups.values())
+        return [group for reference in references if (group := reference()) is not None]
+
+    def has_group(self, context: int) -> bool:
+        return context in self._groups
+
+    def tell(self, peer: int, topic: str, **fields: Any) -> None:
+        """Send a notice to the service thread of a world rank."""
+        self.engine.notify(peer, json.dumps([topic, fields]).encode())
+
+    def read_notices(self) -> None:
+        while (notice := self.engine.next_notice()) is not None:
+            peer, (topic, fields) = notice[0], json.loads(notice[1])
+            (self.shrinking if topic == "shrink" else self._inquiries).hear(peer, topic, fields)
+
+    def serve(self, now: float) -> float:
+        while (work := self.engine.next_failure()) is not None:
+            self._inquiries.diagnose(work, now)
+        self.read_notices()
+        if self._trace is not None:
+            self._trace.flush()
+        return min(self._inquiries.advance(now), self.shrinking.advance(now))

@@ -1,0 +1,135 @@
+"""Agrees on the survivors of a group, while more of them may die. It runs on the service thread.
+
+Each rank says "here" to all, and then "follow" to its leader: the lowest member that it does not
+suspect. A leader waits for every member that it does not suspect, and decides. Whoever has the
+decision passes it to all, and takes it only from its own leader, so a new leader always learns of
+a decision that a live rank has acted on, and repeats it.
+"""
+
+import hashlib
+import math
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from aiocoll._calls import Presence
+from aiocoll._core.native import Work
+from aiocoll._errors import CommunicationError, OperationTimeout, name_ranks
+
+if TYPE_CHECKING:
+    from aiocoll._group import ProcessGroup
+    from aiocoll._runtime import Runtime
+
+_LOOK_INTERVAL = 0.005  # A departure rings no bell.
+_ANSWER_SECONDS = 1.0  # For a rank that has said "here" to say the next thing.
+
+
+@dataclass
+class _Heard:
+    """By world rank."""
+
+    here: set[int] = field(default_factory=set)
+    followers: set[int] = field(default_factory=set)
+    decisions: dict[int, tuple[int, list[int]]] = field(default_factory=dict)  # Leader, survivors.
+
+
+@dataclass
+class _Attempt:
+    work: "Work[Any]"
+    deadline: float
+    leader: int | None = None
+    leader_deadline: float = math.inf
+    suspects: set[int] = field(default_factory=set)
+
+
+class Shrinking:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        # Both by context, and by which of its shrinks it is.
+        self._heard: dict[int, dict[int, _Heard]] = {}
+        self._attempts: dict[tuple[int, int], _Attempt] = {}
+
+    def begin(self, work: "Work[Any]", number: int, seconds: float) -> None:
+        group: ProcessGroup = work._group
+        self._attempts[group._context, number] = _Attempt(work, time.monotonic() + seconds)
+        self._say(group, number, group._members, says="here")
+
+    def _say(self, group: "ProcessGroup", number: int, peers: Any, **fields: Any) -> None:
+        for peer in peers:
+            if peer == self._runtime.network.rank:
+                self._note(peer, group._context, number, **fields)
+            elif group._presence(group._members.index(peer))[0] == Presence.PRESENT:
+                self._runtime.tell(peer, "shrink", context=group._context, number=number, **fields)
+
+    def hear(self, peer: int, _topic: str, fields: dict[str, Any]) -> None:
+        self._note(peer, **fields)
+
+    def _note(self, peer: int, context: int, number: int, says: str, decision: Any = None) -> None:
+        heard = self._heard.setdefault(context, {}).setdefault(number, _Heard())
+        if says == "decided":
+            heard.decisions[peer] = (decision[0], decision[1])
+        else:
+            (heard.here if says == "here" else heard.followers).add(peer)
+
+    def forget(self, context: int) -> None:
+        self._heard.pop(context, None)
+
+    def advance(self, now: float) -> float:
+        for (context, number), attempt in list(self._attempts.items()):
+            if attempt.work._is_over() or self._step(attempt, number, now):
+                del self._attempts[context, number]
+        return now + _LOOK_INTERVAL if self._attempts else math.inf
+
+    def _step(self, attempt: _Attempt, number: int, now: float) -> bool:
+        group: ProcessGroup = attempt.work._group
+        members, own = group._members, self._runtime.network.rank
+        presences = {peer: group._presence(member)[0] for member, peer in enumerate(members)}
+        self._runtime.read_notices()  # Second, so that it has the last words of the departed.
+        heard = self._heard.setdefault(group._context, {}).setdefault(number, _Heard())
+        attempt.suspects.update(
+            peer
+            for peer, presence in presences.items()
+            if presence != Presence.PRESENT or (now >= attempt.deadline and peer not in heard.here)
+        )
+        if now >= attempt.leader_deadline and attempt.leader is not None:
+            waited_for = [attempt.leader] if attempt.leader != own else members
+            attempt.suspects.update(set(waited_for) - heard.followers)
+        attempt.suspects.discard(own)
+
+        floor = 0 if attempt.leader is None else members.index(attempt.leader)
+        leader = next(p for p in members[floor:] if p not in attempt.suspects or p in heard.decisions)
+        if leader != attempt.leader:
+            attempt.leader = leader
+            # A leader must get to give up on others before its followers give up on it.
+            allowance = _ANSWER_SECONDS * (1 if leader == own else 3)
+            attempt.leader_deadline = max(now, attempt.deadline) + allowance
+            self._say(group, number, [leader], says="follow")
+
+        if leader != own:
+            decision = heard.decisions.get(leader)
+        elif set(members) - attempt.suspects <= heard.followers | heard.decisions.keys():
+            survivors = [p for p in members if p in heard.followers and p not in attempt.suspects]
+            decision = max(heard.decisions.values(), default=(group.rank, survivors))
+            decision = (max(group.rank, decision[0]), decision[1])
+        else:
+            decision = None
+        if decision is not None:
+            self._say(group, number, members, says="decided", decision=decision)
+            self._conclude(attempt.work, number, decision[1])
+        return decision is not None
+
+    def _conclude(self, work: "Work[Any]", number: int, survivors: list[int]) -> None:
+        group: ProcessGroup = work._group
+        try:
+            if self._runtime.network.rank not in survivors:
+                kept = name_ranks(map(group._members.index, survivors))
+                raise OperationTimeout(
+                    f"{work._call()} on rank {group.rank} of {group._title} came too late: {kept} "
+                    "went on without this rank, which should now close the group",
+                    missing=[group.rank],
+                )
+            seed = f"{group._context} {number} {survivors}".encode()
+            context = int.from_bytes(hashlib.blake2b(seed, digest_size=8).digest())
+            work._conclude(group._subgroup(context, survivors))
+        except CommunicationError as error:
+            work._conclude(error=error)

@@ -1,0 +1,210 @@
+"""Joining a job: `run`, `init` and `init_async`."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar, Unpack
+
+from aiocoll import _ending, _environment, _service
+from aiocoll._core.native import parse_integer
+from aiocoll._group import ProcessGroup
+from aiocoll._joining import mpi, rendezvous, routing
+from aiocoll._joining.meeting import Alone, Meeting, Patience
+from aiocoll._objects import Serializer
+from aiocoll._options import DEFAULT_TIMEOUT, InitOptions, JoinOptions, Options
+from aiocoll._runtime import Runtime
+
+T = TypeVar("T")
+
+_world_numbers = itertools.count()
+_last_join_over_mpi = threading.Event()
+_last_join_over_mpi.set()
+
+
+def _join(meet: Callable[[], Meeting], options: Options) -> ProcessGroup:
+    try:
+        meeting = meet()
+    finally:
+        if mpi.is_running():
+            _ending.watch_mpi()
+    with contextlib.closing(meeting):
+        network = routing.connect(meeting, options.transport)
+    try:
+        runtime = Runtime(network)
+    except BaseException:
+        for link in network.links:
+            _service.close_link(link)
+        raise
+    return ProcessGroup._world(runtime, options)
+
+
+def _prepare(options: Options) -> None:
+    _ending.watch_process()
+    if options.transport != "auto":
+        routing.find_transport(options.transport)
+
+
+def join_communicator(comm: Any, options: Options) -> ProcessGroup:
+    _prepare(options)
+    return _join(lambda: mpi.meet(comm, Patience(options.timeout)), options)
+
+
+def _at_rendezvous(name: Any, rank: Any, size: Any, patience: Patience) -> Callable[[], Meeting]:
+    if not isinstance(name, str):
+        raise TypeError(f"rank= and size= need a string as rendezvous=, not {name!r}")
+    if rank is None or size is None:
+        raise TypeError("rendezvous= needs rank= and size=")
+    rank, size = parse_integer(rank, "rank"), parse_integer(size, "size")
+    if not 0 <= rank < size:
+        raise ValueError(f"rank must be from 0 to size - 1, but rank={rank} and size={size}")
+    return Alone if size == 1 else lambda: rendezvous.meet(f"named {name}", rank, size, patience)
+
+
+def _over_mpi(
+    launcher: _environment.Launcher | None, options: Options, patience: Patience
+) -> Callable[[], ProcessGroup]:
+    """MPI matches collectives by their order, so these joins take place in the order asked for."""
+    global _last_join_over_mpi
+    previous, own = _last_join_over_mpi, threading.Event()
+    _last_join_over_mpi = own
+
+    def join() -> ProcessGroup:
+        try:
+            previous.wait()
+            return _join(lambda: mpi.meet_world(launcher, patience), options)
+        finally:
+            own.set()
+
+    return join
+
+
+def _plan_join(
+    *,
+    rendezvous: str | None = None,
+    rank: int | None = None,
+    size: int | None = None,
+    **group_options: Any,
+) -> tuple[Callable[[], ProcessGroup], Patience]:
+    """Checks the arguments and takes this join's place in line. The returned function blocks."""
+    options = Options(**group_options)
+    _prepare(options)
+    patience = Patience(options.timeout)
+    meet: Callable[[], Meeting]
+    if (rendezvous, rank, size) != (None, None, None):
+        meet = _at_rendezvous(rendezvous, rank, size, patience)
+    elif (launcher := _environment.detect_launcher()) is None:
+        # Under a launcher unknown here, a program that has started MPI itself knows better.
+        if options.transport == "mpi" or (mpi.is_running() and _mpi_world_size() > 1):
+            return _over_mpi(None, options, patience), patience
+        meet = Alone
+    elif launcher.job is None or (options.transport == "mpi" and launcher.name == _environment.SRUN):
+        return _over_mpi(launcher, options, patience), patience
+    else:
+        meet = _at_launchers_rendezvous(launcher, patience)
+    return lambda: _join(meet, options), patience
+
+
+def _mpi_world_size() -> int:
+    return int(sys.modules["mpi4py.MPI"].COMM_WORLD.size)
+
+
+def _at_launchers_rendezvous(
+    launcher: _environment.Launcher, patience: Patience
+) -> Callable[[], Meeting]:
+    name = f"job {launcher.job} world {next(_world_numbers)}"
+    if launcher.size == 1:
+        return Alone
+    return lambda: rendezvous.meet(
+        name, launcher.rank, launcher.size, patience, _environment.exited_ranks
+    )
+
+
+def init(
+    transport: str = "auto",
+    *,
+    timeout: float = DEFAULT_TIMEOUT,
+    device: Any = None,
+    check: bool = True,
+    sync_op: bool | None = None,
+    serializer: Serializer | None = None,
+    rendezvous: str | None = None,
+    rank: int | None = None,
+    size: int | None = None,
+) -> ProcessGroup:
+    """Join the job, and return a new world group. Every rank must call it.
+
+    With no launcher the world has one rank. `rendezvous`, `rank` and `size` instead join processes
+    of one host and one user that no common launcher started.
+    """
+    join, _ = _plan_join(
+        transport=transport,
+        timeout=timeout,
+        device=device,
+        check=check,
+        sync_op=sync_op,
+        serializer=serializer,
+        rendezvous=rendezvous,
+        rank=rank,
+        size=size,
+    )
+    return join()
+
+
+async def init_async(transport: str = "auto", **options: Unpack[JoinOptions]) -> ProcessGroup:
+    """`init` without blocking the loop. If this is cancelled, the other ranks get an error."""
+    join, patience = _plan_join(transport=transport, **options)
+    joined: Future[ProcessGroup] = Future()
+    joined.set_running_or_notify_cancel()
+
+    def join_and_report() -> None:
+        try:
+            joined.set_result(join())
+        except BaseException as error:
+            joined.set_exception(error)
+
+    # Not the loop's executor, whose threads must end before the process can.
+    threading.Thread(target=join_and_report, name="aiocoll init", daemon=True).start()
+    try:
+        return await asyncio.wrap_future(joined)
+    except asyncio.CancelledError:
+        patience.cancelled = True
+        joined.add_done_callback(lambda _: joined.exception() or joined.result().abort())
+        raise
+
+
+def run(main: Callable[[ProcessGroup], Awaitable[T]], **options: Unpack[InitOptions]) -> T:
+    """Join the job, run `main(world)` on a new event loop, close, and return its value.
+
+    If `main` raises, the ranks that need this one get `PeerFailedError`, with the traceback.
+    """
+    if not callable(main):
+        raise TypeError(f"pass the function itself, as in aiocoll.run(main); not {main!r}")
+    if asyncio._get_running_loop() is not None:
+        raise RuntimeError("a loop is already running here; use `await aiocoll.init_async()`")
+    world, pid = init(**options), os.getpid()
+
+    def abort_all(error: BaseException) -> None:
+        if _ending.is_failure(error):
+            for group in world._runtime.groups():
+                group._abort_for(error)
+
+    async def telling_peers() -> T:
+        try:
+            return await main(world)
+        except Exception as error:
+            abort_all(error)  # Now: the loop's other tasks may be slow to wind down.
+            raise
+
+    try:
+        return asyncio.run(telling_peers())
+    except BaseException as error:
+        abort_all(error)
+        raise
+    finally:
+        if os.getpid() == pid:
+            _ending.close_all(world._runtime.groups())

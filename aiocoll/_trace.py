@@ -1,0 +1,82 @@
+"""Writes a rank's timeline when AIOCOLL_TRACE names a directory.
+
+The file is JSON lines, so that one cut short is whole up to its last newline: a description of
+the rank, then one line for each operation. Times are nanoseconds since the epoch.
+"""
+
+import json
+import logging
+import os
+import socket
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from aiocoll._calls import Call, Outcome
+
+if TYPE_CHECKING:
+    from aiocoll._group import ProcessGroup
+
+FORMAT_VERSION = 1
+SUFFIX = ".aiocoll-trace.jsonl"
+_logger = logging.getLogger("aiocoll")
+
+
+class Trace:
+    def __init__(self, directory: Path, world_id: str, rank: int, size: int) -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        self._path = directory / f"{world_id}-rank{rank}{SUFFIX}"
+        self._path.touch()
+        self._to_epoch = time.time_ns() - time.monotonic_ns()
+        self._lock = threading.RLock()
+        self._closed = False
+        description = {"format_version": FORMAT_VERSION, "world": world_id, "rank": rank}
+        description |= {"size": size, "host": socket.gethostname(), "pid": os.getpid()}
+        self._lines = [json.dumps(description)]
+        self.flush()
+
+    @classmethod
+    def if_asked_for(cls, world_id: str, rank: int, size: int) -> Self | None:
+        if not (directory := os.environ.get("AIOCOLL_TRACE")):
+            return None
+        try:
+            return cls(Path(directory).absolute(), world_id, rank, size)
+        except OSError as error:
+            message = f"AIOCOLL_TRACE: cannot write in {directory!r}: {error.strerror}"
+            raise ValueError(message) from None
+
+    def record(self, group: "ProcessGroup", call: Call) -> None:
+        event: dict[str, Any] = {
+            "verb": call.verb,
+            "call": call.text,
+            "site": call.site,
+            "name": call.name,
+            "group": group._label,
+            "context": f"{group._context:016x}",
+            # With the context, the same on all the ranks of one collective.
+            "instance": None if call.is_message else f"{call.key:x}.{call.clock:x}",
+            "outcome": Outcome(call.outcome).name.lower(),
+            "started": call.started + self._to_epoch,
+            "matched": call.matched_at + self._to_epoch if call.matched_at else None,
+            "finished": call.finished_at + self._to_epoch,
+        }
+        self._lines.append(json.dumps(event))
+        if self._closed or len(self._lines) >= 1000:
+            self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            lines = self._lines[:]
+            del self._lines[: len(lines)]
+            try:
+                if lines:
+                    with self._path.open("a") as file:
+                        file.write("\n".join(lines) + "\n")
+            except OSError as error:  # A full disk must not fail an operation.
+                _logger.warning("%d lines of the trace are lost: %s", len(lines), error)
+
+    def close(self) -> None:
+        """An operation is recorded when its result is taken, which may be later still."""
+        self._closed = True
+        self.flush()

@@ -1,0 +1,23 @@
+"""The internal thresholds. Tests shrink them, so that small arrays take the large paths."""
+
+import os
+from dataclasses import dataclass
+
+KIB, MIB = 1024, 1024 * 1024
+VARIABLE = "_AIOCOLL_TUNING"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    chunk_bytes: int = 256 * KIB  # At most; a link may need less. A multiple of 64.
+    ride_bytes: int = 64 * KIB  # All ranks' data together, to travel with the opening exchange.
+    eager_bytes: int = 64 * KIB  # The largest send that need not wait for its receive.
+    credit_bytes: int = 0  # Of such sends, per peer. 0: by the size of the job.
+    ring_bytes: int = 0  # A power of two. 0: by the number of ranks on the host.
+    radix: int = 0  # Of the opening exchange. 0: by whether the group spans hosts.
+    ranks_per_host: int = 0  # Pretends that there are several hosts.
+
+
+def current() -> Tuning:
+    settings = (item.split("=") for item in os.environ.get(VARIABLE, "").split(",") if item)
+    return Tuning(**{name: int(value) for name, value in settings})

@@ -1,0 +1,45 @@
+"""The compiled modules. Everything else about the package is in pyproject.toml."""
+
+from glob import glob
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+ENGINE = "aiocoll/_core/engine"
+# No -march: the kernels choose their instructions at run time. No fused multiply-add: every
+# processor must round alike.
+FLAGS = ["-std=gnu11", "-O3", "-flto=auto", "-ffp-contract=off", "-fvisibility=hidden", "-fno-plt"]
+
+
+def extension(name: str, *sources: str) -> Extension:
+    return Extension(
+        name,
+        list(sources),
+        include_dirs=[ENGINE, "transports/shm", numpy.get_include()],
+        depends=glob(f"{ENGINE}/*.h") + glob("transports/shm/*.h"),
+        define_macros=[("_GNU_SOURCE", "1"), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+        extra_compile_args=FLAGS,
+        extra_link_args=FLAGS,
+    )
+
+
+setup(
+    ext_modules=cythonize(
+        [
+            extension("aiocoll._core.native", "aiocoll/_core/native.pyx", *glob(f"{ENGINE}/*.c")),
+            extension(
+                "aiocoll.transports.shm._ring", "transports/shm/_ring.pyx", "transports/shm/ring.c"
+            ),
+            extension("aiocoll.transports.mpi._link", "transports/mpi/_link.pyx"),
+        ],
+        build_dir="build/cython",
+        compiler_directives={
+            "language_level": 3,
+            "auto_pickle": False,
+            "binding": False,  # Built-in methods are cheaper to call.
+            "embedsignature": True,
+            "embedsignature.format": "clinic",
+        },
+    )
+)

@@ -1,0 +1,1 @@
+"""The transports that come with aiocoll. `aiocoll.contract` says what a transport is."""

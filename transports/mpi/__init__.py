@@ -1,0 +1,24 @@
+"""MPI, through mpi4py. It carries bytes only: MPI's own reductions are not NumPy's."""
+
+from collections.abc import Sequence
+
+from aiocoll._errors import CommunicationError
+from aiocoll.contract import Bootstrap, Link
+
+__all__ = ["connect"]
+
+
+def connect(bootstrap: Bootstrap, peers: Sequence[int]) -> Link:
+    communicator = bootstrap.new_communicator()
+    # Only now: importing it would start MPI, which is the bootstrap's business.
+    from mpi4py import MPI
+
+    from aiocoll.transports.mpi._link import MpiLink
+
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        communicator.Free()
+        raise CommunicationError(
+            "it polls MPI from a thread of its own, so MPI must be started with THREAD_MULTIPLE; "
+            "leave mpi4py.rc.thread_level at its default"
+        )
+    return MpiLink(communicator, peers)

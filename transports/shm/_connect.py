@@ -1,0 +1,163 @@
+"""The ranks of a host get one memory file, and each other's doorbells and lifelines.
+
+The lowest rank makes the file and passes descriptors round through a socket. The file has no name,
+so only these ranks can reach it, it is outside the size limit of /dev/shm, and it goes with them.
+"""
+
+import array
+import contextlib
+import functools
+import os
+import secrets
+import socket
+from collections.abc import Callable, Sequence
+
+from aiocoll import _sockets, _tuning
+from aiocoll._errors import CommunicationError
+from aiocoll._tuning import KIB, MIB
+from aiocoll.contract import Bootstrap, NativeLink
+from aiocoll.transports.shm._ring import RingLink, memory_bytes
+
+MAX_RANKS = 256
+_BYTES_PER_RANK = 4 * MIB  # For all its rings, unless that makes them too small.
+_SMALLEST_RING, _LARGEST_RING = 64 * KIB, MIB
+_DESCRIPTORS_PER_MESSAGE = 200  # The kernel takes 253.
+_SOCKET_SECONDS = 30.0  # Both ends are known to be there by then.
+
+
+def _ring_bytes(count: int) -> int:
+    share = 1 << (_BYTES_PER_RANK // max(1, count - 1)).bit_length() - 1
+    return _tuning.current().ring_bytes or min(max(share, _SMALLEST_RING), _LARGEST_RING)
+
+
+@functools.cache
+def _lifeline_pipe(_pid: int) -> int:
+    readable, writable = os.pipe()
+    unclosed = [writable]
+    os.register_at_fork(after_in_child=lambda: unclosed and os.close(unclosed.pop()))
+    return readable
+
+
+def _new_lifeline() -> int:
+    """A descriptor that becomes readable when this process ends."""
+    try:
+        return os.pidfd_open(os.getpid())
+    except (AttributeError, OSError):  # Before Linux 5.3, or in a sandbox.
+        return os.dup(_lifeline_pipe(os.getpid()))
+
+
+def _send(connection: socket.socket, descriptors: Sequence[int]) -> None:
+    for start in range(0, len(descriptors), _DESCRIPTORS_PER_MESSAGE):
+        socket.send_fds(connection, [b"+"], descriptors[start : start + _DESCRIPTORS_PER_MESSAGE])
+
+
+class _Handshake:
+    def __init__(self, rank: int, members: list[int], cleanup: contextlib.ExitStack) -> None:
+        self._rank, self._members, self._cleanup = rank, members, cleanup
+        self._is_leader = rank == members[0]
+        self._ring_bytes = _ring_bytes(len(members))
+        self._descriptors: set[int] = set()
+        cleanup.callback(self._close_descriptors)
+
+    def _own(self, descriptor: int) -> int:
+        self._descriptors.add(descriptor)
+        return descriptor
+
+    def _close_descriptors(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def _receive(self, connection: socket.socket, count: int) -> list[int]:
+        descriptors = array.array("i")
+        room = socket.CMSG_SPACE(_DESCRIPTORS_PER_MESSAGE * descriptors.itemsize)
+        while len(descriptors) < count:
+            data, extras, flags, _ = connection.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
+            for _level, _kind, packed in extras:
+                descriptors.extend(map(self._own, array.array("i", packed)))
+            if flags & socket.MSG_CTRUNC:
+                raise OSError("too many open files; raise the limit with ulimit -n")
+            if not data:
+                raise OSError("another rank of this host gave up connecting")
+        return list(descriptors)
+
+    def prepare(self) -> str:
+        """Returns the address to come to, if this rank is the leader."""
+        if len(self._members) > MAX_RANKS:
+            raise OSError(f"it takes {MAX_RANKS} ranks on a host, not {len(self._members)}")
+        doorbell = self._own(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
+        self._signals = [doorbell, self._own(_new_lifeline())]
+        self._socket = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
+        self._socket.settimeout(_SOCKET_SECONDS)
+        if not self._is_leader:
+            return ""
+        self._memory = self._own(os.memfd_create("aiocoll-rings", os.MFD_CLOEXEC))
+        os.fchmod(self._memory, 0o600)
+        needed = memory_bytes(len(self._members), self._ring_bytes)
+        try:
+            # Now, or a shortage would show as SIGBUS in the middle of a transfer.
+            os.posix_fallocate(self._memory, 0, max(needed, 1))
+        except OSError as error:
+            free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            message = f"{needed} bytes of shared memory are needed, and {free} are free"
+            raise OSError(f"{message}: {error.strerror}") from None
+        address = f"\0aiocoll/{secrets.token_hex(16)}"
+        self._socket.bind(address)
+        self._socket.listen(MAX_RANKS)
+        return address
+
+    def call_leader(self, address: str) -> str:
+        if not self._is_leader:
+            self._socket.connect(address)
+            if not _sockets.is_same_user(self._socket):
+                raise OSError("the lowest rank of this host belongs to another user")
+            self._socket.sendall(self._rank.to_bytes(4))
+            _send(self._socket, self._signals)
+        return ""
+
+    def _lead(self) -> list[int]:
+        connections: dict[int, socket.socket] = {}
+        signals = {self._rank: self._signals}
+        while len(signals) < len(self._members):
+            connection = self._cleanup.enter_context(self._socket.accept()[0])
+            connection.settimeout(_SOCKET_SECONDS)
+            if _sockets.is_same_user(connection):
+                rank = int.from_bytes(connection.recv(4))
+                connections[rank], signals[rank] = connection, self._receive(connection, 2)
+        descriptors = [self._memory, *(each for rank in self._members for each in signals[rank])]
+        for connection in connections.values():
+            _send(connection, descriptors)
+            connection.recv(1)  # One at a time: descriptors in transit count against a limit.
+        return descriptors
+
+    def finish(self, world_size: int) -> RingLink:
+        if self._is_leader:
+            memory, *signals = self._lead()
+        else:
+            memory, *signals = self._receive(self._socket, 1 + 2 * len(self._members))
+            self._socket.close()
+        neighbours = list(zip(self._members, signals[::2], signals[1::2], strict=True))
+        self._descriptors.difference_update(signals)
+        own_index = self._members.index(self._rank)
+        return RingLink(memory, self._ring_bytes, neighbours, own_index, world_size)
+
+
+def _together(bootstrap: Bootstrap, step: Callable[[], str]) -> list[str]:
+    """Every rank's result, or else an error on every rank."""
+    try:
+        outcome = [step(), None]
+    except OSError as error:
+        outcome = ["", str(error)]
+    results, errors = zip(*bootstrap.all_gather(outcome), strict=True)
+    for rank, complaint in enumerate(errors):
+        if complaint is not None:
+            raise CommunicationError(f"on rank {rank}, {complaint}")
+    return list(results)
+
+
+def connect(bootstrap: Bootstrap, peers: Sequence[int]) -> NativeLink:
+    members = sorted([bootstrap.rank, *peers])
+    with contextlib.ExitStack() as cleanup:
+        handshake = _Handshake(bootstrap.rank, members, cleanup)
+        address = _together(bootstrap, handshake.prepare)[members[0]]
+        _together(bootstrap, lambda: handshake.call_leader(address))
+        return handshake.finish(bootstrap.size)

@@ -1,0 +1,18 @@
+from collections.abc import Sequence
+
+def memory_bytes(count: int, ring_bytes: int) -> int: ...
+
+class RingLink:
+    def __init__(
+        self,
+        memory: int,
+        ring_bytes: int,
+        neighbours: Sequence[tuple[int, int, int]],
+        own_index: int,
+        world_size: int,
+    ) -> None: ...
+    @property
+    def frame_bytes(self) -> int: ...
+    @property
+    def capsule(self) -> object: ...
+    def close(self) -> None: ...
