@@ -25,7 +25,7 @@ cdef int64_t GLANCE = 5 * MICROSECOND
 cdef int64_t PATIENCE = 200 * MICROSECOND
 cdef int64_t TURN = 400 * MICROSECOND
 # A transfer that takes more turns than this moves to the progress thread.
-cdef int TURNS_ON_LOOP = 6
+cdef int TURNS_ON_LOOP = 25
 # A signal that another thread received does not end this thread's sleep.
 cdef int64_t SIGNAL_INTERVAL = 50 * MILLISECOND
 
@@ -140,6 +140,7 @@ cdef int sleep_on(Work work, int64_t deadline) except -1:
 
 @cython.final
 @cython.no_gc
+@cython.freelist(4)
 cdef class Ready:
     """The iterator of an await that need not suspend."""
 

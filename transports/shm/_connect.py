@@ -14,20 +14,21 @@ from collections.abc import Callable, Sequence
 
 from aiocoll import _sockets, _tuning
 from aiocoll._errors import CommunicationError
-from aiocoll._tuning import KIB, MIB
+from aiocoll._tuning import KIB
 from aiocoll.contract import Bootstrap, NativeLink
 from aiocoll.transports.shm._ring import RingLink, memory_bytes
 
 MAX_RANKS = 256
-_BYTES_PER_RANK = 4 * MIB  # For all its rings, unless that makes them too small.
-_SMALLEST_RING, _LARGEST_RING = 64 * KIB, MIB
+# A rank's share of the memory is about 22 frames for each peer, so frames shrink as peers multiply.
+_FRAMES_TO_ALL_PEERS = 256 * KIB
+_SMALLEST_FRAME, _LARGEST_FRAME = 4 * KIB, 128 * KIB
 _DESCRIPTORS_PER_MESSAGE = 200  # The kernel takes 253.
 _SOCKET_SECONDS = 30.0  # Both ends are known to be there by then.
 
 
-def _ring_bytes(count: int) -> int:
-    share = 1 << (_BYTES_PER_RANK // max(1, count - 1)).bit_length() - 1
-    return _tuning.current().ring_bytes or min(max(share, _SMALLEST_RING), _LARGEST_RING)
+def _frame_bytes(count: int) -> int:
+    share = 1 << (_FRAMES_TO_ALL_PEERS // max(1, count - 1)).bit_length() - 1
+    return _tuning.current().frame_bytes or min(max(share, _SMALLEST_FRAME), _LARGEST_FRAME)
 
 
 @functools.cache
@@ -55,7 +56,7 @@ class _Handshake:
     def __init__(self, rank: int, members: list[int], cleanup: contextlib.ExitStack) -> None:
         self._rank, self._members, self._cleanup = rank, members, cleanup
         self._is_leader = rank == members[0]
-        self._ring_bytes = _ring_bytes(len(members))
+        self._frame_bytes = _frame_bytes(len(members))
         self._descriptors: set[int] = set()
         cleanup.callback(self._close_descriptors)
 
@@ -92,7 +93,7 @@ class _Handshake:
             return ""
         self._memory = self._own(os.memfd_create("aiocoll-rings", os.MFD_CLOEXEC))
         os.fchmod(self._memory, 0o600)
-        needed = memory_bytes(len(self._members), self._ring_bytes)
+        needed = memory_bytes(len(self._members), self._frame_bytes)
         try:
             # Now, or a shortage would show as SIGBUS in the middle of a transfer.
             os.posix_fallocate(self._memory, 0, max(needed, 1))
@@ -138,7 +139,7 @@ class _Handshake:
         neighbours = list(zip(self._members, signals[::2], signals[1::2], strict=True))
         self._descriptors.difference_update(signals)
         own_index = self._members.index(self._rank)
-        return RingLink(memory, self._ring_bytes, neighbours, own_index, world_size)
+        return RingLink(memory, self._frame_bytes, neighbours, own_index, world_size)
 
 
 def _together(bootstrap: Bootstrap, step: Callable[[], str]) -> list[str]:

@@ -1,12 +1,12 @@
 from collections.abc import Sequence
 
-def memory_bytes(count: int, ring_bytes: int) -> int: ...
+def memory_bytes(count: int, frame_bytes: int) -> int: ...
 
 class RingLink:
     def __init__(
         self,
         memory: int,
-        ring_bytes: int,
+        frame_bytes: int,
         neighbours: Sequence[tuple[int, int, int]],
         own_index: int,
         world_size: int,

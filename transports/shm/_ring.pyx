@@ -15,8 +15,8 @@ cdef extern from "ring.h":
     void ring_link_free(Link *)
 
 
-def memory_bytes(int count, size_t ring_bytes):
-    return ring_memory_bytes(count, ring_bytes)
+def memory_bytes(int count, size_t frame_bytes):
+    return ring_memory_bytes(count, frame_bytes)
 
 
 cdef class RingLink:
@@ -26,13 +26,13 @@ cdef class RingLink:
     cdef readonly size_t frame_bytes
     cdef readonly object capsule
 
-    def __init__(self, int memory, size_t ring_bytes, neighbours, int own_index, int world_size):
+    def __init__(self, int memory, size_t frame_bytes, neighbours, int own_index, int world_size):
         cdef int index, count = len(neighbours)
         cdef Neighbour *table = <Neighbour *>allocate(count * sizeof(Neighbour))
         try:
             for index in range(count):
                 table[index].rank, table[index].doorbell, table[index].lifeline = neighbours[index]
-            self.link = ring_link_new(memory, ring_bytes, table, count, own_index, world_size)
+            self.link = ring_link_new(memory, frame_bytes, table, count, own_index, world_size)
             if not self.link:
                 PyErr_SetFromErrno(OSError)
         finally:

@@ -1,5 +1,9 @@
-/* A frame takes one slot: a cache line with a rising stamp, the header and a small payload. A
-   larger payload goes in the ring's data area, where the reader may keep it for a while.
+/* A frame takes one slot of a ring: a cache line with a rising stamp, the header and a small
+   payload. A larger payload goes in a block, where the reader may keep it for a while.
+
+   Two ranks share their blocks, and a block changes hands with its frame. Reading it has moved its
+   cache lines to the reader, who can now write them without asking the other core again: between
+   the dies of one processor that halves the time of an exchange. Only a surplus is handed back.
 
    Two flags save system calls, each read after a fence that follows the store it is about:
    `armed` (ring my doorbell at the next frame) and `wants_room` (and when you free some). */
@@ -12,24 +16,45 @@
 #include <unistd.h>
 
 #define SLOTS 256
-#define MAX_BORROWED 256
 #define APART 128 /* processors fetch cache lines in pairs */
 #define PAGE 4096
+#define PREFETCH_BYTES 2048
+
+enum { SHORT, LONG, POOLS };
+#define MAX_BLOCKS 64
+static const int BLOCKS[POOLS] = {MAX_BLOCKS, 40};
+/* Each rank keeps at most half the blocks free and under a quarter borrowed, so some are always
+   left for the other to write. */
+#define MOST_FREE(pool) (BLOCKS[pool] / 2)
+#define MOST_BORROWED(pool) (BLOCKS[pool] / 4 - 1)
+/* Two streams of an all_reduce, each this far ahead, must not crowd the long blocks. */
+#define WINDOW_BLOCKS 4
 
 typedef struct {
     _Alignas(CACHE_LINE) _Atomic uint32_t stamp;
-    uint32_t bytes;
+    uint32_t size_and_block; /* bytes << 8 | pool * MAX_BLOCKS + index */
     RawHeader header;
     char small[SMALL_PAYLOAD];
 } Slot;
 
 typedef struct {
     _Alignas(APART) _Atomic uint32_t slots_read;
-    _Atomic uint64_t bytes_freed;
+    _Atomic uint64_t handed_back[POOLS]; /* a bit for each block */
     _Alignas(APART) atomic_bool wants_room;
     _Alignas(APART) Slot slots[SLOTS];
-    _Alignas(APART) char data[];
 } Ring;
+
+typedef struct {
+    Ring rings[2];
+    _Alignas(PAGE) char blocks[];
+} Pair;
+
+typedef struct {
+    char *blocks;
+    uint8_t free[MAX_BLOCKS]; /* a circular stack, with the most recently read on top */
+    uint32_t bottom, top;
+    int borrowed;
+} Pool;
 
 typedef struct {
     _Alignas(APART) atomic_bool armed;
@@ -41,26 +66,18 @@ typedef struct {
     Door *door;
     bool gone, reported;
 
-    Ring *out;
-    uint32_t slots_written, slots_known_read;
-    uint64_t bytes_written, bytes_known_freed;
+    Ring *out, *in;
+    uint32_t slots_written, slots_known_read, slots_read;
+    int reserved_pool;
     char staged[SMALL_PAYLOAD];
-
-    Ring *in;
-    uint32_t slots_read;
-    uint64_t bytes_read, bytes_freed;
-    uint32_t first_borrowed, next_borrowed;
-    struct {
-        uint64_t end;
-        bool released;
-    } borrowed[MAX_BORROWED];
+    Pool pools[POOLS];
 } Channel;
 
 typedef struct {
     Link base;
     char *memory;
     size_t memory_bytes;
-    uint64_t ring_bytes; /* a power of two */
+    size_t block_bytes[POOLS];
     Door *door;
     int doorbell;
     int count, cursor;
@@ -72,28 +89,22 @@ static size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / 
 
 static size_t doors_bytes(int count) { return round_up(count * sizeof(Door), PAGE); }
 
-size_t ring_memory_bytes(int count, size_t ring_bytes)
+static size_t short_block_bytes(size_t frame_bytes) { return round_up(frame_bytes / 16, CACHE_LINE); }
+
+static size_t pair_bytes(size_t frame_bytes)
 {
-    return doors_bytes(count) + (size_t)count * (count - 1) * (sizeof(Ring) + ring_bytes);
+    size_t blocks = BLOCKS[SHORT] * short_block_bytes(frame_bytes) + BLOCKS[LONG] * frame_bytes;
+    return round_up(sizeof(Pair) + blocks, PAGE);
 }
 
-size_t ring_frame_bytes(size_t ring_bytes) { return larger(ring_bytes / 16, CACHE_LINE); }
-
-/* Where a payload starts, given where the last one ended. It never wraps round. */
-static inline uint64_t placement(const RingLink *link, uint64_t position, size_t bytes)
+size_t ring_memory_bytes(int count, size_t frame_bytes)
 {
-    uint64_t to_end = link->ring_bytes - (position & (link->ring_bytes - 1));
-    return bytes <= to_end ? position : position + to_end;
+    return doors_bytes(count) + (size_t)count * (count - 1) / 2 * pair_bytes(frame_bytes);
 }
 
-static inline uint64_t end_of(const RingLink *link, uint64_t position, size_t bytes)
+static inline char *address(const RingLink *link, const Channel *channel, int pool, int index)
 {
-    return placement(link, position, bytes) + round_up(bytes, CACHE_LINE);
-}
-
-static inline char *address(const RingLink *link, Ring *ring, uint64_t position, size_t bytes)
-{
-    return ring->data + (placement(link, position, bytes) & (link->ring_bytes - 1));
+    return channel->pools[pool].blocks + index * link->block_bytes[pool];
 }
 
 static inline void ring_if_armed(Channel *channel)
@@ -102,44 +113,55 @@ static inline void ring_if_armed(Channel *channel)
         eventfd_write(channel->neighbour.doorbell, 1);
 }
 
-static inline bool known_to_fit(const RingLink *link, const Channel *channel, size_t bytes)
+static bool has_block(Channel *channel, int index)
 {
-    return channel->slots_written - channel->slots_known_read < SLOTS
-           && (bytes <= SMALL_PAYLOAD
-               || end_of(link, channel->bytes_written, bytes) - channel->bytes_known_freed
-                      <= link->ring_bytes);
+    Pool *pool = &channel->pools[index];
+    _Atomic uint64_t *handed_back = &channel->out->handed_back[index];
+    if (pool->top == pool->bottom && atomic_load(handed_back))
+        for (uint64_t bits = atomic_exchange(handed_back, 0); bits; bits &= bits - 1)
+            pool->free[pool->top++ % MAX_BLOCKS] = __builtin_ctzll(bits);
+    return pool->top != pool->bottom;
 }
 
-static bool fits_now(const RingLink *link, Channel *channel, size_t bytes)
+static char *find_room(const RingLink *link, Channel *channel, size_t bytes)
 {
-    channel->slots_known_read = atomic_load(&channel->out->slots_read);
-    channel->bytes_known_freed = atomic_load(&channel->out->bytes_freed);
-    return known_to_fit(link, channel, bytes);
+    if (channel->slots_written - channel->slots_known_read == SLOTS) {
+        channel->slots_known_read = atomic_load(&channel->out->slots_read);
+        if (channel->slots_written - channel->slots_known_read == SLOTS)
+            return NULL;
+    }
+    if (bytes <= SMALL_PAYLOAD) /* the reader is polling the slot, so it is written in one go */
+        return channel->staged;
+    for (int index = bytes <= link->block_bytes[SHORT] ? SHORT : LONG; index < POOLS; index++)
+        if (has_block(channel, index)) {
+            const Pool *pool = &channel->pools[channel->reserved_pool = index];
+            return address(link, channel, index, pool->free[(pool->top - 1) % MAX_BLOCKS]);
+        }
+    return NULL;
 }
 
 static char *reserve(Link *base, int peer, size_t bytes)
 {
     RingLink *link = (RingLink *)base;
     Channel *channel = link->by_rank[peer];
-    if (!known_to_fit(link, channel, bytes) && !fits_now(link, channel, bytes)) {
-        if (!atomic_load(&channel->out->wants_room))
-            atomic_store(&channel->out->wants_room, true);
-        if (!fits_now(link, channel, bytes))
-            return NULL;
-    }
-    /* The reader is polling the slot, so it is written in one go, at the commit. */
-    return bytes <= SMALL_PAYLOAD ? channel->staged
-                                  : address(link, channel->out, channel->bytes_written, bytes);
+    char *room = find_room(link, channel, bytes);
+    if (room)
+        return room;
+    if (!atomic_load(&channel->out->wants_room))
+        atomic_store(&channel->out->wants_room, true);
+    return find_room(link, channel, bytes);
 }
 
 static void commit(Link *base, int peer, const RawHeader *header, size_t bytes)
 {
-    RingLink *link = (RingLink *)base;
-    Channel *channel = link->by_rank[peer];
+    Channel *channel = ((RingLink *)base)->by_rank[peer];
     Slot *slot = &channel->out->slots[channel->slots_written % SLOTS];
-    if (bytes > SMALL_PAYLOAD)
-        channel->bytes_written = end_of(link, channel->bytes_written, bytes);
-    slot->bytes = bytes;
+    int block = 0;
+    if (bytes > SMALL_PAYLOAD) {
+        Pool *pool = &channel->pools[channel->reserved_pool];
+        block = channel->reserved_pool * MAX_BLOCKS + pool->free[--pool->top % MAX_BLOCKS];
+    }
+    slot->size_and_block = bytes << 8 | block;
     slot->header = *header;
     memcpy(slot->small, channel->staged, SMALL_PAYLOAD);
     atomic_store(&slot->stamp, ++channel->slots_written);
@@ -164,19 +186,21 @@ static bool receive_from(RingLink *link, Channel *channel, Frame *frame)
         return frame->lost = channel->reported = true;
     }
 
+    /* An answer is likely, and the peer is not polling for it yet. */
+    prefetch_to_write(&channel->out->slots[channel->slots_written % SLOTS]);
     frame->lost = false;
     frame->header = slot->header;
-    frame->bytes = slot->bytes;
+    frame->bytes = slot->size_and_block >> 8;
     if (frame->bytes <= SMALL_PAYLOAD) {
         frame->token = 0;
         memcpy(frame->small, slot->small, SMALL_PAYLOAD);
     } else {
-        uint32_t index = channel->next_borrowed++ % MAX_BORROWED;
-        frame->token = index + 1;
-        frame->payload = address(link, channel->in, channel->bytes_read, frame->bytes);
-        channel->bytes_read = end_of(link, channel->bytes_read, frame->bytes);
-        channel->borrowed[index].end = channel->bytes_read;
-        channel->borrowed[index].released = false;
+        int block = slot->size_and_block & 0xff;
+        frame->token = block + 1;
+        frame->payload = address(link, channel, block / MAX_BLOCKS, block % MAX_BLOCKS);
+        channel->pools[block / MAX_BLOCKS].borrowed++;
+        for (size_t at = 0; at < frame->bytes && at < PREFETCH_BYTES; at += CACHE_LINE)
+            __builtin_prefetch(frame->payload + at);
     }
     if (++channel->slots_read % (SLOTS / 4) == 0) {
         atomic_store(&channel->in->slots_read, channel->slots_read);
@@ -201,25 +225,23 @@ static bool receive(Link *base, Frame *frame)
 static void release(Link *base, int peer, uintptr_t token)
 {
     Channel *channel = ((RingLink *)base)->by_rank[peer];
-    uint64_t freed = channel->bytes_freed;
-    channel->borrowed[token - 1].released = true;
-    while (channel->first_borrowed != channel->next_borrowed
-           && channel->borrowed[channel->first_borrowed % MAX_BORROWED].released)
-        freed = channel->borrowed[channel->first_borrowed++ % MAX_BORROWED].end;
-    if (freed != channel->bytes_freed) {
-        channel->bytes_freed = freed;
-        atomic_store(&channel->in->bytes_freed, freed);
+    int index = (token - 1) / MAX_BLOCKS;
+    Pool *pool = &channel->pools[index];
+    pool->borrowed--;
+    pool->free[pool->top++ % MAX_BLOCKS] = (token - 1) % MAX_BLOCKS;
+    uint64_t surplus = 0;
+    while (pool->top - pool->bottom > (uint32_t)MOST_FREE(index))
+        surplus |= UINT64_C(1) << pool->free[pool->bottom++ % MAX_BLOCKS];
+    if (surplus) {
+        atomic_fetch_or(&channel->in->handed_back[index], surplus);
         announce_room(channel);
     }
 }
 
-/* The writer must always be able to place a whole frame, after skipping the ring's end. */
 static bool crowded(Link *base, int peer)
 {
-    RingLink *link = (RingLink *)base;
-    Channel *channel = link->by_rank[peer];
-    return channel->next_borrowed - channel->first_borrowed == MAX_BORROWED
-           || channel->bytes_read - channel->bytes_freed + 2 * base->frame_bytes > link->ring_bytes;
+    const Pool *pools = ((RingLink *)base)->by_rank[peer]->pools;
+    return pools[SHORT].borrowed > MOST_BORROWED(SHORT) || pools[LONG].borrowed > MOST_BORROWED(LONG);
 }
 
 static void arm(Link *base) { atomic_store(&((RingLink *)base)->door->armed, true); }
@@ -255,11 +277,22 @@ static bool watch(RingLink *link, int descriptor, Channel *channel)
     return epoll_ctl(link->base.descriptor, EPOLL_CTL_ADD, descriptor, &event) == 0;
 }
 
-static Ring *ring_between(const RingLink *link, int writer, int reader)
+static void join_pair(const RingLink *link, Channel *channel, size_t own_index, size_t index)
 {
-    size_t index = (size_t)writer * link->count + reader - (reader > writer);
-    return (Ring *)(link->memory + doors_bytes(link->count + 1)
-                    + index * (sizeof(Ring) + link->ring_bytes));
+    bool is_upper = own_index > index;
+    size_t upper = is_upper ? own_index : index, lower = is_upper ? index : own_index;
+    Pair *pair = (Pair *)(link->memory + doors_bytes(link->count + 1)
+                          + (upper * (upper - 1) / 2 + lower) * pair_bytes(link->base.frame_bytes));
+    channel->out = &pair->rings[is_upper];
+    channel->in = &pair->rings[!is_upper];
+    char *blocks = pair->blocks;
+    for (int i = 0; i < POOLS; i++) {
+        Pool *pool = &channel->pools[i];
+        pool->blocks = blocks;
+        blocks += BLOCKS[i] * link->block_bytes[i];
+        for (; pool->top < (uint32_t)MOST_FREE(i); pool->top++)
+            pool->free[pool->top] = is_upper * MOST_FREE(i) + pool->top;
+    }
 }
 
 static bool attach(RingLink *link, int memory, int own_index)
@@ -277,23 +310,22 @@ static bool attach(RingLink *link, int memory, int own_index)
         Channel *channel = &link->channels[i];
         int index = i + (i >= own_index);
         channel->door = &doors[index];
-        channel->out = ring_between(link, own_index, index);
-        channel->in = ring_between(link, index, own_index);
+        join_pair(link, channel, own_index, index);
         watching = watching && watch(link, channel->neighbour.lifeline, channel);
     }
     return watching;
 }
 
-Link *ring_link_new(int memory, size_t ring_bytes, const Neighbour *neighbours, int count,
+Link *ring_link_new(int memory, size_t frame_bytes, const Neighbour *neighbours, int count,
                     int own_index, int engine_size)
 {
     RingLink *link = allocate_zeroed(sizeof *link + (count - 1) * sizeof(Channel));
-    /* Two streams of an all_reduce, each a window ahead, must not crowd the ring. */
     link->base = (Link){reserve, commit, receive, release, crowded, arm, woken, flush,
-                        .descriptor = -1, .frame_bytes = ring_frame_bytes(ring_bytes),
-                        .window_bytes = ring_bytes / 4};
-    link->memory_bytes = ring_memory_bytes(count, ring_bytes);
-    link->ring_bytes = ring_bytes;
+                        .descriptor = -1, .frame_bytes = frame_bytes,
+                        .window_bytes = WINDOW_BLOCKS * frame_bytes};
+    link->memory_bytes = ring_memory_bytes(count, frame_bytes);
+    link->block_bytes[SHORT] = short_block_bytes(frame_bytes);
+    link->block_bytes[LONG] = frame_bytes;
     link->doorbell = neighbours[own_index].doorbell;
     close(neighbours[own_index].lifeline);
     link->count = count - 1;

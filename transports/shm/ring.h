@@ -9,12 +9,11 @@ typedef struct {
     int lifeline; /* readable once its process has ended */
 } Neighbour;
 
-size_t ring_memory_bytes(int count, size_t ring_bytes);
-size_t ring_frame_bytes(size_t ring_bytes);
+size_t ring_memory_bytes(int count, size_t frame_bytes);
 
 /* `neighbours[own_index]` is this rank. Takes over their descriptors, but not `memory`.
    Returns NULL, with errno, on failure. */
-Link *ring_link_new(int memory, size_t ring_bytes, const Neighbour *neighbours, int count,
+Link *ring_link_new(int memory, size_t frame_bytes, const Neighbour *neighbours, int count,
                     int own_index, int engine_size);
 /* The neighbours see this rank as lost once they have read what it sent. */
 void ring_link_free(Link *);

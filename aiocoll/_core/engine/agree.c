@@ -81,7 +81,7 @@ static void write_contributions(const Op *op, char *to, int64_t bytes)
     for (const List *node = op->collective.openings.next; written < bytes; node = node->next) {
         const Parcel *parcel = CONTAINER(node, Parcel, in_queue);
         int64_t length = smaller(parcel->bytes, bytes - written);
-        memcpy(to + written, parcel->payload, length);
+        copy_bytes(to + written, parcel->payload, length);
         written += length;
     }
 }

@@ -37,6 +37,15 @@ static inline void cpu_relax(void)
 #endif
 }
 
+static inline void prefetch_to_write(const void *address)
+{
+#if defined(__x86_64__) /* without -mprfchw the built-in only reads; older processors ignore this */
+    __asm__("prefetchw %0" : : "m"(*(const char *)address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 static inline uint64_t mix(uint64_t seed, uint64_t value)
 {
     uint64_t bits = (seed ^ value) * UINT64_C(0x9e3779b97f4a7c15);

@@ -197,7 +197,7 @@ static void move_chunk(Engine *engine, Op *op, const Step *step, int64_t at, int
     reduce(op->element, op->reduction, engine->inputs, step->input_count, bytes, result,
            remote_count ? remote[--remote_count] : NULL);
     while (remote_count)
-        memcpy(remote[--remote_count], result, bytes);
+        copy_bytes(remote[--remote_count], result, bytes);
     if (target)
         view_write(target, target_offset, bytes, result);
 }

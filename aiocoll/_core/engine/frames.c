@@ -27,7 +27,7 @@ static bool flush_outbox(Engine *engine, int rank)
         char *room = link->reserve(link, rank, bytes);
         if (!room)
             break;
-        memcpy(room, queued->payload + queued->sent, bytes);
+        copy_bytes(room, queued->payload + queued->sent, bytes);
         queued->sent += bytes;
         Header fragment = {.kind = FRAME_FRAGMENT, .digest = queued->bytes};
         link->commit(link, rank, bytes < left ? &fragment.raw : &queued->header.raw, bytes);

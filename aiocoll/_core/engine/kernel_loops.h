@@ -106,6 +106,7 @@ static const Kernels NAMED(kernels) = {
     },
     .divide_float = NAMED(divide_float),
     .divide_double = NAMED(divide_double),
+    .copy = NAMED(copy),
     .float16 = FLOAT16_CONVERSION,
     .bfloat16 = {NAMED(widen_bfloat16), NAMED(narrow_bfloat16)},
 };

@@ -29,6 +29,7 @@ typedef struct {
     Combine *combine[ELEMENT_KINDS][REDUCE_KINDS];
     Divide *divide_float, *divide_double;
     Conversion float16, bfloat16;
+    void (*copy)(char *to, const char *from, int64_t bytes);
 } Kernels;
 
 static inline float float_from_bits(uint32_t bits)
@@ -72,6 +73,8 @@ static void narrow_float16(const float *from, int64_t count, Half *to)
     }
 }
 
+static void copy_portable(char *to, const char *from, int64_t bytes) { memcpy(to, from, bytes); }
+
 #define NAMED(name) name##_portable
 #define TARGET
 #define FLOAT16_CONVERSION {widen_float16, narrow_float16}
@@ -95,6 +98,24 @@ static void narrow_float16_f16c(const float *from, int64_t count, Half *to)
         _mm_storeu_si128((void *)(to + i),
                          _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT));
     narrow_float16(from + i, count - i, to + i);
+}
+
+/* At least two cache lines. The first and last may overlap their neighbours, so that all the
+   stores between them are aligned. */
+__attribute__((target("avx2")))
+static void copy_avx2(char *to, const char *from, int64_t bytes)
+{
+    int64_t last = bytes - CACHE_LINE, second = CACHE_LINE - (uintptr_t)to % CACHE_LINE;
+#define COPY_LINE(at)                                                                          \
+    for (int half = 0; half < CACHE_LINE; half += 32)                                          \
+    _mm256_storeu_si256((void *)(to + (at) + half),                                            \
+                        _mm256_loadu_si256((const void *)(from + (at) + half)))
+    COPY_LINE(0);
+    for (int64_t at = second; at < last; at += CACHE_LINE) {
+        COPY_LINE(at);
+        __asm__(""); /* or the compiler turns the loop back into memcpy */
+    }
+    COPY_LINE(last);
 }
 
 #define NAMED(name) name##_avx2
@@ -125,6 +146,8 @@ const char *kernels_select(const char *name)
         }
     return NULL;
 }
+
+void copy_many_bytes(char *to, const char *from, int64_t bytes) { kernels->copy(to, from, bytes); }
 
 bool reduction_defined(Element element, Reduction reduction)
 {
@@ -170,7 +193,7 @@ void reduce(Element element, Reduction reduction, const char *const *inputs, int
 {
     if (count == 1) {
         if (out != inputs[0])
-            memcpy(out, inputs[0], bytes);
+            copy_bytes(out, inputs[0], bytes);
     } else if (element == ELEMENT_FLOAT16 || element == ELEMENT_BFLOAT16) {
         reduce_halves(element == ELEMENT_FLOAT16 ? &kernels->float16 : &kernels->bfloat16,
                       reduction, inputs, count, bytes, out);
@@ -181,5 +204,5 @@ void reduce(Element element, Reduction reduction, const char *const *inputs, int
         reduce_tiles(element, reduction, inputs, count, bytes, out);
     }
     if (copy)
-        memcpy(copy, out, bytes);
+        copy_bytes(copy, out, bytes);
 }

@@ -24,6 +24,18 @@ typedef enum {
 const char *kernels_select(const char *name);
 bool reduction_defined(Element, Reduction);
 
+void copy_many_bytes(char *to, const char *from, int64_t bytes);
+
+/* memcpy for payloads. From 2 KiB glibc may use `rep movsb`, which on AMD Zen 3 is five times
+   slower than a vector loop unless source and target are aligned alike. */
+static inline void copy_bytes(char *to, const char *from, int64_t bytes)
+{
+    if (bytes < 2048)
+        memcpy(to, from, bytes);
+    else
+        copy_many_bytes(to, from, bytes);
+}
+
 /* Folds `count` inputs from left to right. `out` may be one of them. `copy` is NULL, or a second
    place for the result that is none of them. No pointer need be aligned. */
 void reduce(Element, Reduction, const char *const *inputs, int count, int64_t bytes, char *out,

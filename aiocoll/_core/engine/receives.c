@@ -279,7 +279,7 @@ static void accept_offer(Engine *engine, Parcel *parcel)
 static void accept_piece(Engine *engine, Message *message, const Parcel *piece)
 {
     if (message->heap)
-        memcpy(message->heap + message->received, piece->payload, piece->bytes);
+        copy_bytes(message->heap + message->received, piece->payload, piece->bytes);
     else
         view_write(message->receiver->views, message->received, piece->bytes, piece->payload);
     message->received += piece->bytes;

@@ -114,7 +114,7 @@ static void copy_run(const View *view, char *item, int64_t count, char *packed, 
     int64_t to_stride = into_view ? stride : size, from_stride = into_view ? size : stride;
     /* A constant size turns each memcpy into one move. */
     switch (stride == size ? 0 : size) {
-    case 0: memcpy(to, from, count * size); break;
+    case 0: copy_bytes(to, from, count * size); break;
     case 1: copy_items(to, to_stride, from, from_stride, count, 1); break;
     case 2: copy_items(to, to_stride, from, from_stride, count, 2); break;
     case 4: copy_items(to, to_stride, from, from_stride, count, 4); break;

@@ -1,7 +1,7 @@
 /* An array as the bytes of its elements, in C order and native byte order. */
 #pragma once
 
-#include "base.h"
+#include "kernels.h"
 
 #define MAX_AXES 64
 
@@ -54,7 +54,7 @@ static inline void view_read(const View *view, int64_t offset, int64_t bytes, ch
     if (view->scattered)
         view_copy_scattered(view, offset, bytes, to, false);
     else
-        memcpy(to, view->data + offset, bytes);
+        copy_bytes(to, view->data + offset, bytes);
 }
 
 static inline void view_write(const View *view, int64_t offset, int64_t bytes, const char *from)
@@ -64,5 +64,5 @@ static inline void view_write(const View *view, int64_t offset, int64_t bytes, c
     if (view->scattered)
         view_copy_scattered(view, offset, bytes, (char *)from, true);
     else if (view->data + offset != from)
-        memcpy(view->data + offset, from, bytes);
+        copy_bytes(view->data + offset, from, bytes);
 }
