@@ -19,6 +19,8 @@
 #define APART 128 /* processors fetch cache lines in pairs */
 #define PAGE 4096
 #define PREFETCH_BYTES 2048
+/* malloc starts a large array this far into a cache line. Long blocks do too, to line up with it. */
+#define MALLOC_OFFSET 16
 
 enum { SHORT, LONG, POOLS };
 #define MAX_BLOCKS 64
@@ -94,7 +96,7 @@ static size_t short_block_bytes(size_t frame_bytes) { return round_up(frame_byte
 static size_t pair_bytes(size_t frame_bytes)
 {
     size_t blocks = BLOCKS[SHORT] * short_block_bytes(frame_bytes) + BLOCKS[LONG] * frame_bytes;
-    return round_up(sizeof(Pair) + blocks, PAGE);
+    return round_up(sizeof(Pair) + blocks + MALLOC_OFFSET, PAGE);
 }
 
 size_t ring_memory_bytes(int count, size_t frame_bytes)
@@ -288,7 +290,7 @@ static void join_pair(const RingLink *link, Channel *channel, size_t own_index, 
     char *blocks = pair->blocks;
     for (int i = 0; i < POOLS; i++) {
         Pool *pool = &channel->pools[i];
-        pool->blocks = blocks;
+        pool->blocks = blocks + (i == LONG ? MALLOC_OFFSET : 0);
         blocks += BLOCKS[i] * link->block_bytes[i];
         for (; pool->top < (uint32_t)MOST_FREE(i); pool->top++)
             pool->free[pool->top] = is_upper * MOST_FREE(i) + pool->top;

@@ -67,6 +67,25 @@ static inline void *must_have(void *memory)
 static inline void *allocate(size_t bytes) { return must_have(malloc(bytes ? bytes : 1)); }
 static inline void *allocate_zeroed(size_t bytes) { return must_have(calloc(1, bytes ? bytes : 1)); }
 
+/* One freed record is kept for the next, which is all that a run of small operations needs. */
+static inline void *take_spare(void **spare, size_t bytes)
+{
+    void *memory = *spare ? *spare : allocate(bytes);
+    *spare = NULL;
+    return memory;
+}
+
+static inline void keep_spare(void **spare, void *memory)
+{
+#if defined(__SANITIZE_ADDRESS__)
+    free(memory);
+#else
+    if (*spare)
+        free(*spare);
+    *spare = memory;
+#endif
+}
+
 /* A list head or a node. An unlinked node points at itself, so removing it again is harmless. */
 typedef struct List {
     struct List *next, *previous;

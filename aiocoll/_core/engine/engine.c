@@ -68,6 +68,8 @@ void engine_free(Engine *engine)
     free(engine->entries.buckets);
     free(engine->sends.buckets);
     free(engine->arrivals.buckets);
+    free(engine->spare_entry);
+    free(engine->spare_parcel);
     free(engine->scratch[0]);
     free(engine->scratch[1]);
     free(engine->inputs);

@@ -1,5 +1,6 @@
 /* Frames in and out: queues before full links, fragments, and borrowed payloads. */
 #include "internal.h"
+#include "queue_link.h"
 
 #define FRAMES_PER_PASS 8
 
@@ -139,7 +140,7 @@ void parcel_free(Engine *engine, Parcel *parcel)
     if (parcel->on_heap)
         free((char *)parcel->payload);
     list_remove(&parcel->in_queue);
-    free(parcel);
+    keep_spare(&engine->spare_parcel, parcel);
 }
 
 void parcels_free(Engine *engine, List *parcels)
@@ -228,7 +229,7 @@ static void accept_frame(Engine *engine, Link *link, const Frame *frame)
         return;
     }
 
-    Parcel *parcel = allocate(sizeof *parcel);
+    Parcel *parcel = take_spare(&engine->spare_parcel, sizeof *parcel);
     parcel->header.raw = frame->header;
     parcel->peer = frame->peer;
     parcel->bytes = frame->bytes;
@@ -268,7 +269,9 @@ bool frames_receive(Engine *engine, const Op *awaited)
 {
     bool moved = false;
     for (int i = 0; i < engine->link_count; i++)
-        moved |= frames_receive_from(engine, engine->links[i], awaited);
+        if (engine->links[i] != queue_link_base(engine->loopback)
+            || queue_link_has_incoming(engine->loopback))
+            moved |= frames_receive_from(engine, engine->links[i], awaited);
     return moved;
 }
 

@@ -124,6 +124,7 @@ struct Engine {
     int64_t riding_bytes;
     int transfers;
     int history_cursor;
+    void *spare_entry, *spare_parcel;
     char *scratch[2];
     const char **inputs; /* room for a pointer per rank */
     char **outputs;

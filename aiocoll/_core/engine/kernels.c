@@ -188,6 +188,16 @@ static void reduce_tiles(Element element, Reduction reduction, const char *const
     }
 }
 
+static void combine_two(Combine *combine, const char *const *inputs, int64_t bytes, char *out,
+                        char *copy)
+{
+    /* A short run first, of whole elements, so that no later store straddles two cache lines. */
+    int64_t head = bytes > TILE_BYTES && (uintptr_t)out % 16 == 0 ? -(uintptr_t)out % CACHE_LINE : 0;
+    if (head)
+        combine(inputs[0], inputs[1], head, out, copy);
+    combine(inputs[0] + head, inputs[1] + head, bytes - head, out + head, copy ? copy + head : NULL);
+}
+
 void reduce(Element element, Reduction reduction, const char *const *inputs, int count,
             int64_t bytes, char *out, char *copy)
 {
@@ -198,7 +208,7 @@ void reduce(Element element, Reduction reduction, const char *const *inputs, int
         reduce_halves(element == ELEMENT_FLOAT16 ? &kernels->float16 : &kernels->bfloat16,
                       reduction, inputs, count, bytes, out);
     } else if (count == 2 && reduction != REDUCE_AVG) {
-        kernels->combine[element][reduction](inputs[0], inputs[1], bytes, out, copy);
+        combine_two(kernels->combine[element][reduction], inputs, bytes, out, copy);
         return;
     } else {
         reduce_tiles(element, reduction, inputs, count, bytes, out);

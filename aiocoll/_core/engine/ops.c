@@ -10,7 +10,7 @@ Entry *entry_require(Engine *engine, Context *context, uint64_t key)
 {
     Entry *entry = entry_find(engine, context->node.key, key);
     if (!entry) {
-        entry = allocate(sizeof *entry);
+        entry = take_spare(&engine->spare_entry, sizeof *entry);
         entry->context = context;
         list_init(&entry->ops);
         list_init(&entry->early);
@@ -25,7 +25,7 @@ void entry_tidy(Engine *engine, Entry *entry)
     if (list_empty(&entry->ops) && list_empty(&entry->early)) {
         table_remove(&engine->entries, &entry->node);
         list_remove(&entry->in_context);
-        free(entry);
+        keep_spare(&engine->spare_entry, entry);
     }
 }
 

@@ -89,6 +89,8 @@ void engine_hand_off(Engine *engine, bool caller_sleeps)
 static bool pass(Engine *engine, const Op *awaited)
 {
     bool moved = frames_receive(engine, awaited);
+    if (moved && awaited && op_state(awaited) == STATE_FINISHED)
+        return true;
     if (!list_empty(&engine->congested))
         moved |= frames_relieve(engine);
     Op *op = LIST_FIRST(&engine->ready, Op, in_queue);
