@@ -135,6 +135,7 @@ cdef extern from "queue_link.h" nogil:
     void queue_link_sent(QueueLink *, QueuedFrame *)
     void queue_link_deliver(QueueLink *, QueuedFrame *)
     QueuedFrame *queued_frame_new(size_t)
+    void queued_frame_free(QueuedFrame *)
 
 cdef extern from "claims.h":
     ctypedef struct Claim:

@@ -48,7 +48,7 @@ cdef class Frame:
 
     def __dealloc__(self):
         if self.sender is None:
-            free(self.frame)
+            queued_frame_free(self.frame)
         else:
             queue_link_sent(self.sender.queues, self.frame)
 

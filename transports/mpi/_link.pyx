@@ -14,6 +14,7 @@ from aiocoll.contract import Frame
 
 cdef int MESSAGES_PER_POLL = 8
 cdef double FAILURE_LOOK_INTERVAL = 0.1
+cdef double PAUSE = 0.0001
 cdef object BYTE = MPI.BYTE
 cdef object ANY_SOURCE = MPI.ANY_SOURCE
 cdef object MpiError = MPI.Exception
@@ -27,7 +28,7 @@ cdef class MpiLink:
     cdef set failed
     cdef list abandoned  # MPI may still use these buffers.
     cdef bint closed, tolerates_failure
-    cdef double next_failure_look
+    cdef double polled_at, next_failure_look
 
     def __init__(self, communicator, peers):
         self.frame_bytes, self.window_bytes = 256 * 1024, 2 * 1024 * 1024
@@ -58,6 +59,10 @@ cdef class MpiLink:
         if self.communicator is None:
             return False
         cdef bint moved = self.take_messages(inbox)
+        if not moved and monotonic() - self.polled_at > PAUSE:
+            # A probe looks first and makes progress second, so it misses what came meanwhile.
+            moved = self.take_messages(inbox)
+        self.polled_at = monotonic()
         if self.arriving:
             for peer in list(self.arriving):
                 moved |= self.finish_in_order(self.arriving, peer, inbox)
@@ -158,8 +163,8 @@ cdef class MpiLink:
 
     cdef bint report_failures(self, inbox) except -1:
         """Called when nothing is arriving, so that a dead rank's last frames come first."""
-        if self.tolerates_failure and monotonic() >= self.next_failure_look:
-            self.next_failure_look = monotonic() + FAILURE_LOOK_INTERVAL
+        if self.tolerates_failure and self.polled_at >= self.next_failure_look:
+            self.next_failure_look = self.polled_at + FAILURE_LOOK_INTERVAL
             self.failed |= self.newly_dead()
         cdef bint moved = False
         while self.failed:

@@ -158,6 +158,15 @@ bool engine_drive(Engine *engine, Op *op, int64_t patience, int64_t until)
     return worked;
 }
 
+/* Spinning for a link that Python must poll would only keep that poller off the core. */
+static int64_t thread_patience(const Engine *engine)
+{
+    for (int i = 0; i < engine->link_count; i++)
+        if (engine->links[i]->descriptor < 0 && engine->links[i] != queue_link_base(engine->loopback))
+            return 0;
+    return THREAD_PATIENCE;
+}
+
 /* Does what there is to do, and returns how long the thread may then rest. */
 static int64_t shift(Engine *engine, uint64_t *calls_seen)
 {
@@ -165,7 +174,7 @@ static int64_t shift(Engine *engine, uint64_t *calls_seen)
     if (now >= engine->next_deadline)
         ops_expire(engine, now);
     bool worked = engine->attendants == 0
-                  && work(engine, NULL, THREAD_PATIENCE, now + THREAD_SHIFT, false);
+                  && work(engine, NULL, thread_patience(engine), now + THREAD_SHIFT, false);
     bool callers_active = engine->calls != *calls_seen && !engine->handed_off;
     if (engine->attendants == 0 && worked) {
         engine->thread_state = THREAD_WORKING;

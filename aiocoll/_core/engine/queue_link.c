@@ -14,12 +14,32 @@ struct QueueLink {
 
 static inline int64_t weight(size_t payload_bytes) { return payload_bytes + 256; }
 
+/* malloc gives large frames back to the system, and then each costs its page faults again. */
+#define SPARE_FRAMES 16
+#define SPARE_FROM (64 * 1024)
+#define SPARE_BYTES (256 * 1024)
+static _Atomic(QueuedFrame *) spare_frames[SPARE_FRAMES];
+
+static inline bool is_spare_size(size_t bytes) { return bytes >= SPARE_FROM && bytes <= SPARE_BYTES; }
+
 QueuedFrame *queued_frame_new(size_t payload_bytes)
 {
-    QueuedFrame *frame = allocate(sizeof *frame + payload_bytes);
+    QueuedFrame *frame = NULL;
+    for (int i = 0; is_spare_size(payload_bytes) && !frame && i < SPARE_FRAMES; i++)
+        frame = atomic_exchange(&spare_frames[i], NULL);
+    if (!frame)
+        frame = allocate(sizeof *frame + (is_spare_size(payload_bytes) ? SPARE_BYTES : payload_bytes));
     frame->lost = false;
     frame->bytes = payload_bytes;
     return frame;
+}
+
+void queued_frame_free(QueuedFrame *frame)
+{
+    bool reusable = frame && is_spare_size(frame->bytes);
+    for (int i = 0; reusable && frame && i < SPARE_FRAMES; i++)
+        frame = atomic_exchange(&spare_frames[i], frame);
+    free(frame);
 }
 
 static char *reserve(Link *base, int peer, size_t bytes)
@@ -28,7 +48,7 @@ static char *reserve(Link *base, int peer, size_t bytes)
     if (route->unsent_bytes >= 2 * (int64_t)base->window_bytes)
         return NULL;
     if (!route->reserved || route->reserved->bytes != bytes) {
-        free(route->reserved);
+        queued_frame_free(route->reserved);
         route->reserved = queued_frame_new(bytes);
     }
     return route->reserved->payload;
@@ -59,7 +79,7 @@ static bool receive(Link *base, Frame *received)
     received->peer = frame->peer;
     received->lost = frame->lost;
     if (frame->lost) {
-        free(frame);
+        queued_frame_free(frame);
         return true;
     }
     received->header = frame->header;
@@ -69,7 +89,7 @@ static bool receive(Link *base, Frame *received)
     return true;
 }
 
-static void release(Link *base, int peer, uintptr_t token) { free((QueuedFrame *)token); }
+static void release(Link *base, int peer, uintptr_t token) { queued_frame_free((QueuedFrame *)token); }
 
 static bool crowded(Link *base, int peer) { return false; }
 
@@ -98,11 +118,11 @@ void queue_link_free(QueueLink *link)
 {
     QueuedFrame *frame;
     LIST_EACH(frame, &link->outgoing, QueuedFrame, in_queue)
-        free(frame);
+        queued_frame_free(frame);
     LIST_EACH(frame, &link->incoming, QueuedFrame, in_queue)
-        free(frame);
+        queued_frame_free(frame);
     for (int peer = 0; peer < link->size; peer++)
-        free(link->routes[peer].reserved);
+        queued_frame_free(link->routes[peer].reserved);
     free(link);
 }
 
@@ -125,7 +145,7 @@ QueuedFrame *queue_link_take(QueueLink *link)
 void queue_link_sent(QueueLink *link, QueuedFrame *frame)
 {
     link->routes[frame->peer].unsent_bytes -= weight(frame->bytes);
-    free(frame);
+    queued_frame_free(frame);
 }
 
 void queue_link_deliver(QueueLink *link, QueuedFrame *frame)

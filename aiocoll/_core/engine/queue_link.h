@@ -31,3 +31,4 @@ void queue_link_sent(QueueLink *, QueuedFrame *); /* needs no lock; frees the fr
 void queue_link_deliver(QueueLink *, QueuedFrame *);
 
 QueuedFrame *queued_frame_new(size_t payload_bytes);
+void queued_frame_free(QueuedFrame *);

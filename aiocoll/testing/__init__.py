@@ -1,0 +1,1 @@
+"""Testing programs that use aiocoll."""
