@@ -1,0 +1,46 @@
+"""A whole world inside one process."""
+
+import contextlib
+import secrets
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Unpack
+
+from aiocoll import _ending
+from aiocoll._core.native import parse_integer
+from aiocoll._group import ProcessGroup
+from aiocoll._options import GroupOptions
+from aiocoll._startup import init
+
+
+@contextlib.contextmanager
+def local_groups(n: int, **options: Unpack[GroupOptions]) -> Iterator[list[ProcessGroup]]:
+    """The `n` ranks of a new world, in order, connected by shared memory within this process.
+
+    `options` are those of `aiocoll.init`, except that `sync_op` defaults to False: a blocking call
+    on one group would keep this thread from making the others' calls. Leaving the block closes the
+    groups and their subgroups, or aborts them on an exception.
+    """
+    size = parse_integer(n, "n")
+    if size < 1:
+        raise ValueError(f"n must be at least 1, not {size}")
+    chosen: dict[str, Any] = {"transport": "shm", "sync_op": False, **options}
+    name = f"local_groups {secrets.token_hex(16)}"
+    with ThreadPoolExecutor(size, "aiocoll local_groups") as threads:
+        joins = [
+            threads.submit(init, rendezvous=name, rank=rank, size=size, **chosen)
+            for rank in range(size)
+        ]
+    worlds = [join.result() for join in joins if join.exception() is None]
+
+    def open_groups() -> list[ProcessGroup]:
+        return [group for world in worlds for group in world._runtime.groups()]
+
+    try:
+        yield [join.result() for join in joins]
+    except BaseException as error:
+        for group in open_groups():
+            group._abort_for(error)
+        raise
+    finally:
+        _ending.close_all(open_groups())
