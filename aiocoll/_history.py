@@ -10,10 +10,12 @@ import sys
 from typing import Any
 
 from aiocoll._core.native import RECORD_BYTES
+from aiocoll._joining import mpi
 
 FORMAT_VERSION = 1
 FILE_NAME = "aiocoll-history"
-RING_BYTES = 1024 * RECORD_BYTES
+RING_RECORDS = 1024
+RING_BYTES = RING_RECORDS * RECORD_BYTES
 RANK_BYTES = 4096
 SLOT_BYTES = 256
 _LONGEST_TEXT = 120
@@ -37,6 +39,8 @@ class History:
             "size": size,
             "pid": os.getpid(),
             "program": os.path.basename(sys.argv[0] if sys.argv else "")[:_LONGEST_TEXT],
+            # Only MPI reaches other hosts, so without it a rank that cannot be found is gone.
+            "one_host": not mpi.is_running(),
         }
         self._write(RING_BYTES, RANK_BYTES, description)
 

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import socket
+import sys
 import threading
 import time
 from pathlib import Path
@@ -33,6 +34,7 @@ class Trace:
         self._closed = False
         description = {"format_version": FORMAT_VERSION, "world": world_id, "rank": rank}
         description |= {"size": size, "host": socket.gethostname(), "pid": os.getpid()}
+        description["program"] = os.path.basename(sys.argv[0] if sys.argv else "")
         self._lines = [json.dumps(description)]
         self.flush()
 
@@ -53,6 +55,8 @@ class Trace:
             "site": call.site,
             "name": call.name,
             "group": group._label,
+            "group_size": group.size,
+            "peer": None if call.peer is None else group._members[call.peer],  # A world rank.
             "context": f"{group._context:016x}",
             # With the context, the same on all the ranks of one collective.
             "instance": None if call.is_message else f"{call.key:x}.{call.clock:x}",

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from aiocoll._cli import bench, run
+from aiocoll._cli import bench, run, status, trace
 from aiocoll._cli.arguments import CommandError
 
 # Each has `add_parser(subparsers)`, which sets `execute`: parsed arguments -> exit code.
-_SUBCOMMANDS = (run, bench)
+_SUBCOMMANDS = (run, bench, status, trace)
 _USAGE_ERROR = 2
 
 
