@@ -104,6 +104,7 @@ class Call:
     found_bytes: int = 0
     matched_at: int = 0
     finished_at: int = 0
+    partner: int | None = None  # `peer`, or the source that an any-source receive has matched.
 
     @property
     def is_message(self) -> bool:

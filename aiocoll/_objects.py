@@ -2,8 +2,10 @@
 
 import pickle
 import struct
-from collections.abc import Sequence
+import sys
+from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, Protocol, Self, Unpack
 
 import numpy as np
@@ -191,10 +193,15 @@ class Messages:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Message:
+    def __anext__(self) -> Coroutine[Any, Any, Message]:
+        caller = sys._getframe(1)
+        return self._receive(caller.f_code, caller.f_lasti)
+
+    async def _receive(self, code: CodeType, instruction: int) -> Message:
         if self._ended:
             raise StopAsyncIteration
         work = self._group.recv_object(self._src, self._tag, sync_op=False)
+        work._set_site(code, instruction)
         try:
             data = await work
         except PeerFailedError:

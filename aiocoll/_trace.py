@@ -56,7 +56,7 @@ class Trace:
             "name": call.name,
             "group": group._label,
             "group_size": group.size,
-            "peer": None if call.peer is None else group._members[call.peer],  # A world rank.
+            "peer": None if call.partner is None else group._members[call.partner],  # A world rank.
             "context": f"{group._context:016x}",
             # With the context, the same on all the ranks of one collective.
             "instance": None if call.is_message else f"{call.key:x}.{call.clock:x}",

@@ -23,6 +23,7 @@ import operator
 import os
 import threading
 import time
+import types
 import weakref
 
 import numpy as np

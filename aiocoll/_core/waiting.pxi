@@ -106,20 +106,37 @@ cdef int block_on(Work work, int64_t timeout) except -1:
     return 0
 
 
+cdef int cancel_requests() except -1:
+    loop = running_loop()
+    task = None if loop is None else asyncio.current_task(loop)
+    return 0 if task is None else task.cancelling()
+
+
+cdef int check_interrupts(int requests_before) except -1:
+    """Under asyncio.run, Ctrl-C raises nothing: it cancels the task, which this wait is blocking."""
+    PyErr_CheckSignals()
+    if cancel_requests() > requests_before:
+        raise asyncio.CancelledError
+    return 0
+
+
 cdef bint block_until(Work work, int64_t deadline) except -1:
     cdef Progress progress
+    cdef int requests = -1
     while True:
         progress = attend(work, PATIENCE, min(deadline, clock_now() + SIGNAL_INTERVAL))
         if progress == OVER:
             return True
-        PyErr_CheckSignals()
+        if requests < 0:
+            requests = cancel_requests()
+        check_interrupts(requests)
         if clock_now() >= deadline:
             return False
         if progress == IDLE:
-            sleep_on(work, deadline)
+            sleep_on(work, deadline, requests)
 
 
-cdef int sleep_on(Work work, int64_t deadline) except -1:
+cdef int sleep_on(Work work, int64_t deadline, int requests) except -1:
     """Until the work is over, or has data that this thread can move."""
     cdef Waker waker = thread_waker()
     cdef Alarm alarm = Alarm(work, waker, None)
@@ -131,7 +148,7 @@ cdef int sleep_on(Work work, int64_t deadline) except -1:
             with nogil:
                 mailbox_sleep(waker.mailbox, min(deadline - now, SIGNAL_INTERVAL))
             waker.collect()
-            PyErr_CheckSignals()
+            check_interrupts(requests)
             now = clock_now()
     finally:
         alarm.clear()

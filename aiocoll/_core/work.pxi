@@ -32,6 +32,10 @@ cdef class Work:
     def __init__(self):
         raise TypeError("a Work comes from an operation of a ProcessGroup")
 
+    @classmethod
+    def __class_getitem__(cls, result):
+        return types.GenericAlias(cls, result)
+
     def __del__(self):
         if (self.settled and self.observed) or not self.submitted:
             return
@@ -303,6 +307,9 @@ cdef class Work:
     def _settle_unobserved(self):
         self.settle(False)
 
+    def _set_site(self, code, int instruction):
+        self.code, self.instruction = code, instruction
+
     def _is_over(self):
         return self.is_over()
 
@@ -338,7 +345,7 @@ cdef class Work:
             return {}
         engine_lock(engine.c)
         op.outcome, op.culprit, op.clock = self.op.outcome, self.op.culprit, self.op.clock
-        op.turn, op.was_matched = self.op.turn, self.op.was_matched
+        op.turn, op.was_matched, op.peer = self.op.turn, self.op.was_matched, self.op.peer
         op.found_dtype, op.found_bytes = self.op.found_dtype, self.op.found_bytes
         op.matched_at, op.finished_at = self.op.matched_at, self.op.finished_at
         engine_unlock(engine.c)
@@ -346,7 +353,7 @@ cdef class Work:
             "outcome": op.outcome, "culprit": op.culprit, "clock": op.clock, "turn": op.turn,
             "was_matched": op.was_matched, "found_dtype": op.found_dtype,
             "found_bytes": op.found_bytes, "matched_at": op.matched_at,
-            "finished_at": op.finished_at,
+            "finished_at": op.finished_at, "partner": None if op.peer == ANY_RANK else op.peer,
         }
 
 

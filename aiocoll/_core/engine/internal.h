@@ -123,7 +123,7 @@ struct Engine {
     uint32_t last_send_id;
     int64_t riding_bytes;
     int transfers;
-    int history_cursor;
+    int history_cursor, records_held;
     void *spare_entry, *spare_parcel;
     char *scratch[2];
     const char **inputs; /* room for a pointer per rank */

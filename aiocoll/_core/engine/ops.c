@@ -76,30 +76,33 @@ int engine_in_flight(const Engine *engine)
     return atomic_load_explicit(&engine->in_flight, memory_order_relaxed);
 }
 
-/* Takes the next line of the history that no unfinished op holds, if one is near. */
+/* Takes the next line of the history that no unfinished op holds. Some always stay free, which
+   keeps the search short. */
 static void record_start(Engine *engine, Op *op)
 {
-    for (int tries = 0; tries < 8; tries++) {
-        Record *record = &engine->settings.history[engine->history_cursor];
-        if (++engine->history_cursor == engine->settings.history_length)
-            engine->history_cursor = 0;
-        if (record->serial && record->state != STATE_FINISHED)
-            continue;
-        record->serial = ++engine->serial;
-        record->context = op->context->node.key;
-        record->key = op->key;
-        record->dtype = op->dtype;
-        record->count = op->count;
-        record->started = op->started;
-        record->peer = op->peer;
-        record->verb = op->verb;
-        record->state = STATE_PENDING;
-        record->name_bytes = smaller(op->name_bytes, LABEL_BYTES);
-        if (op->name_bytes)
-            memcpy(record->name, op->name, record->name_bytes);
-        op->record = record;
+    int length = engine->settings.history_length;
+    if (engine->records_held >= length - length / 32)
         return;
-    }
+    Record *record;
+    do {
+        record = &engine->settings.history[engine->history_cursor];
+        if (++engine->history_cursor == length)
+            engine->history_cursor = 0;
+    } while (record->serial && record->state != STATE_FINISHED);
+    engine->records_held++;
+    record->serial = ++engine->serial;
+    record->context = op->context->node.key;
+    record->key = op->key;
+    record->dtype = op->dtype;
+    record->count = op->count;
+    record->started = op->started;
+    record->peer = op->peer;
+    record->verb = op->verb;
+    record->state = STATE_PENDING;
+    record->name_bytes = smaller(op->name_bytes, LABEL_BYTES);
+    if (op->name_bytes)
+        memcpy(record->name, op->name, record->name_bytes);
+    op->record = record;
 }
 
 void engine_submit(Engine *engine, Op *op)
@@ -197,6 +200,7 @@ void op_finish(Engine *engine, Op *op, Outcome outcome, int culprit)
     op->watches = NULL;
     list_remove(&op->in_context);
     count_in_flight(engine, -1);
+    engine->records_held -= op->record != NULL;
     if (engine->settings.tracing)
         op->finished_at = clock_now();
     set_state(op, STATE_FINISHED);
