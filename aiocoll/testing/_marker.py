@@ -102,7 +102,7 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
 
 
 def _case_id(case: _Case) -> str:
-    count = case.size and f"{case.size}rank{'s' * (case.size > 1)}"
+    count = f"{case.size}rank{'s' * (case.size > 1)}" if case.size else None
     return "-".join(filter(None, [count, case.transport]))
 
 

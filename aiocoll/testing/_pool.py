@@ -1,9 +1,9 @@
 """Ranks that are launched once and run test after test, each as a pytest of its own."""
 
 import contextlib
-import fcntl
 import json
 import os
+import re
 import secrets
 import select
 import signal
@@ -21,6 +21,7 @@ from aiocoll import _sockets
 from aiocoll._cli.job import Job, RankExit
 from aiocoll.testing import _whereabouts
 from aiocoll.testing._marker import Needs
+from aiocoll.testing._output import Output
 from aiocoll.testing._trial import Message, Trial
 
 _MAIN = Path(__file__).with_name("_pool_main.py")
@@ -31,41 +32,20 @@ _DUMP_SECONDS = 2.0
 _UNBOUND = ("PRTE_MCA_hwloc_default_binding_policy", "OMPI_MCA_hwloc_base_binding_policy")
 
 
-class _Log:
-    """A file in memory that a rank appends to. Unlike a pipe, it never makes the rank wait."""
-
-    def __init__(self) -> None:
-        self.descriptor = os.memfd_create("pytest-rank-output")
-        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_APPEND)
-        self._taken = self._echoed = 0
-
-    def _since(self, offset: int) -> bytes:
-        return os.pread(self.descriptor, max(0, os.fstat(self.descriptor).st_size - offset), offset)
-
-    def take(self) -> str:
-        data = self._since(self._taken)
-        self._taken += len(data)
-        return data.decode(errors="replace")
-
-    def take_for_echo(self, *, whole_lines: bool) -> str:
-        data = self._since(self._echoed)
-        data = data[: data.rfind(b"\n") + 1] if whole_lines else data
-        self._echoed += len(data)
-        return data.decode(errors="replace")
-
-
 class _Member:
-    def __init__(self, connection: socket.socket, plan: int) -> None:
+    def __init__(self, connection: socket.socket, plan: int, echoes: bool) -> None:
         self.socket = connection
-        self.logs = {"stdout": _Log(), "stderr": _Log()}
-        self.stacks = _Log()
+        self.logs = {name: Output(name if echoes else None) for name in ("stdout", "stderr")}
+        self.stacks = Output()
         self.rank: int | None = None
         self.pid = 0
         self.is_open = True
         self._unparsed = bytearray()
-        self._descriptors = [log.descriptor for log in (*self.logs.values(), self.stacks)]
+        writable = [log.writable for log in (*self.logs.values(), self.stacks)]
         with contextlib.suppress(ConnectionError):
-            socket.send_fds(connection, [b"."], [plan, *self._descriptors])
+            socket.send_fds(connection, [b"."], [plan, *writable])
+        for descriptor in writable:
+            os.close(descriptor)
 
     def read(self) -> list[Message]:
         """All that has arrived."""
@@ -87,8 +67,17 @@ class _Member:
 
     def close(self) -> None:
         self.socket.close()
-        for descriptor in self._descriptors:
-            os.close(descriptor)
+        for log in (*self.logs.values(), self.stacks):
+            log.close()
+
+
+def _mpich_files(pid: int) -> list[str]:
+    """The shared memory of this process that MPICH removes only at an orderly end."""
+    try:
+        maps = Path(f"/proc/{pid}/maps").read_bytes()
+    except OSError:
+        return []
+    return [name.decode() for name in re.findall(rb" (/dev/shm/mpich_\w+)\n", maps)]
 
 
 def _gone(returncode: int) -> Message:
@@ -117,6 +106,8 @@ class Pool:
         self._pipes: list[int] = []
         self._launcher_output = bytearray()
         self._is_idle = False
+        self._litter: set[str] = set()
+        self._resources.callback(self._remove_litter)
         self._echoes = config.getoption("capture", "no") in ("no", "tee-sys")
 
     def _plan(self) -> bytes:
@@ -182,10 +173,10 @@ class Pool:
             trial.records[0].death = f"could not be started: {problem}\n{''.join(said)}"
             return trial
         trial.run(item, successor)
-        self._echo(whole_lines=False)
-        if self._config.getoption("capture", "no") != "no":
-            for rank, member in self._by_rank.items():
-                trial.records[rank].output = {name: log.take() for name, log in member.logs.items()}
+        for rank, member in self._by_rank.items():
+            output = {name: log.take() for name, log in member.logs.items()}
+            if self._config.getoption("capture", "no") != "no":
+                trial.records[rank].output = output
         if not trial.ranks_are_reusable and self._launcher_output:
             trial.records[0].output["launcher"] = self._launcher_output.decode(errors="replace")
         self._is_idle = trial.ranks_are_reusable
@@ -205,8 +196,11 @@ class Pool:
         assert job is not None
         poller = select.poll()
         sockets = [member.socket for member in self._members if member.is_open]
-        for source in (self._listener, *sockets, *self._pipes, *([job] if job.running else [])):
-            poller.register(source, select.POLLIN)
+        watched = [each.fileno() for each in (self._listener, *sockets)] + self._pipes
+        logs = [log for member in self._members for log in member.logs.values() if log.is_open]
+        watched += [log.readable for log in logs]
+        for descriptor in watched + ([job.fileno()] if job.running else []):
+            poller.register(descriptor, select.POLLIN)
         ready = dict(poller.poll(seconds * 1000))
         if self._listener.fileno() in ready:
             self._admit()
@@ -214,6 +208,9 @@ class Pool:
             self._launcher_output += (data := os.read(pipe, 1 << 16))
             if not data:
                 self._pipes.remove(pipe)
+        for log in logs:
+            if log.readable in ready:
+                log.read()
         exits = job.read_exits() if job.fileno() in ready else []
         # After the exits, so that a rank's last words come before the news of its end.
         heard = [news for member in self._members for news in self._hear(member)]
@@ -224,13 +221,12 @@ class Pool:
                 how = f"was lost when mpirun {_gone(ended.returncode)['how']}"
                 heard += [(rank, {"kind": "gone", "how": how}) for rank in range(self.size)]
             self._gone.update(range(self.size) if self._mpirun else [ended.rank])
-        self._echo(whole_lines=True)
         return heard
 
     def _admit(self) -> None:
         connection, _ = self._listener.accept()
         if _sockets.is_same_user(connection):
-            self._members.append(member := _Member(connection, self._plan_file))
+            self._members.append(member := _Member(connection, self._plan_file, self._echoes))
             self._resources.callback(member.close)
         else:
             connection.close()
@@ -241,18 +237,13 @@ class Pool:
             if message["kind"] == "hello":
                 member.rank, member.pid = message["rank"], message["pid"]
                 self._by_rank[message["rank"]] = member
+                self._litter.update(_mpich_files(member.pid))
                 continue
             if message["kind"] == "exit":
                 message = _gone(message["code"])
                 self._gone.add(member.rank or 0)
             heard.append((member.rank or 0, message))
         return heard
-
-    def _echo(self, *, whole_lines: bool) -> None:
-        for member in self._members if self._echoes else ():
-            for name, log in member.logs.items():
-                if text := log.take_for_echo(whole_lines=whole_lines):
-                    print(text, end="", file=getattr(sys, name), flush=True)
 
     def is_stopped(self, rank: int) -> bool:
         try:
@@ -274,6 +265,10 @@ class Pool:
                 break
             dump += more
         return f"does not answer: it is {state}\n{_whereabouts.format_dump(dump)}"
+
+    def _remove_litter(self) -> None:
+        for name in self._litter:
+            Path(name).unlink(missing_ok=True)
 
     def close(self) -> None:
         """Idle ranks get to end by themselves. Returns once every process is gone."""

@@ -1,24 +1,31 @@
 """A rank of a pool: a pytest that reports nothing itself, and collects a file only on demand."""
 
+import contextlib
 import faulthandler
 import json
 import os
 import socket
-from collections.abc import Iterator
+import sys
 
 import pytest
 
 from aiocoll import _environment
+from aiocoll._errors import CommunicationError
+from aiocoll._startup import init
 from aiocoll.testing._agent import Agent, leave_records_to_others, redirect_terminal
 from aiocoll.testing._trial import address_of
 from aiocoll.testing._whereabouts import DUMP_SIGNAL
 
 # What only the controlling pytest should do. Some are other plugins' options.
-_OVERRIDES = {
+_OVERRIDES: dict[str, object] = {
     **dict.fromkeys(["lf", "failedfirst", "newfirst", "cacheclear", "usepdb", "trace"], False),
     **dict.fromkeys(["stepwise", "stepwise_skip", "stepwise_reset", "looponfail"], False),
     **dict.fromkeys(["xmlpath", "pastebin", "debug", "report_log", "htmlpath"], None),
-    **{"log_file": os.devnull, "maxfail": 0, "numprocesses": 0, "dist": "no", "tx": []},
+    "log_file": os.devnull,
+    "maxfail": 0,
+    "numprocesses": 0,
+    "dist": "no",
+    "tx": [],
 }
 
 
@@ -28,6 +35,7 @@ class PooledRank:
         given = json.loads(config.option.aiocoll_pool)
         launcher = _environment.detect_launcher()
         self._rank = launcher.rank if launcher else 0
+        self._has_mpi = launcher is not None and launcher.job is None
         self._descriptor: int = given["socket"]
         self._files: dict[str, pytest.File] = {}  # Not yet collected.
         self._items: dict[tuple[str, ...], pytest.Item] = {}
@@ -59,18 +67,21 @@ class PooledRank:
             self._files[str(collector.path)] = collector
         return pytest.CollectReport(collector.nodeid, "passed", None, [])
 
+    def pytest_internalerror(self, excrepr: object) -> None:
+        print(excrepr, file=sys.stderr)
+
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
             self._problems.append(report.longreprtext)
 
-    def _collect(self, file: pytest.File) -> Iterator[pytest.Item]:
+    def _collect(self, file: pytest.File) -> list[pytest.Item]:
         self._problems.clear()
         items = list(file.session.genitems(file))
         # For the marks that it adds. The choice of tests has been made already.
         self._config.hook.pytest_collection_modifyitems(
             session=file.session, config=self._config, items=list(items)
         )
-        yield from items
+        return items
 
     def _find(self, address: list[str]) -> pytest.Item:
         if (file := self._files.pop(address[0], None)) is not None:
@@ -83,6 +94,9 @@ class PooledRank:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self) -> bool:
         self._is_deferring = False
+        if self._has_mpi:  # Starting MPI is slow, and not part of the first test.
+            with contextlib.suppress(CommunicationError):  # The test's own `init` will report it.
+                init("shm").close()
         # The socket outlives this session, so that a rank's end is noticed only at its exit.
         connection = socket.socket(fileno=os.dup(self._descriptor))
         lines = connection.makefile("r", encoding="ascii")

@@ -23,6 +23,12 @@ class _Result:
     raised: str | None  # The first line of the exception.
     is_effect: bool  # It says only that another rank has gone.
 
+    @property
+    def gist(self) -> str:
+        """The same for ranks whose tracebacks are not each worth showing."""
+        crash = getattr(self.report.longrepr, "reprcrash", None)
+        return f"{crash.path}:{crash.lineno} {self.raised}" if crash else self.report.longreprtext
+
 
 def _results(item: pytest.Item, trial: Trial) -> list[_Result]:
     results = []
@@ -41,7 +47,7 @@ def _results(item: pytest.Item, trial: Trial) -> list[_Result]:
 
 
 def _plain_report(item: pytest.Item, when: _Phase, failure: str | None = None) -> pytest.TestReport:
-    keywords = dict.fromkeys(item.keywords, 1)
+    keywords: dict[str, Literal[1]] = dict.fromkeys(item.keywords, 1)
     outcome: Literal["passed", "failed"] = "passed" if failure is None else "failed"
     return pytest.TestReport(item.nodeid, item.location, keywords, outcome, failure, when)
 
@@ -73,14 +79,14 @@ def _describe_losses(trial: Trial) -> list[str]:
 def _describe_others(first: _Result | None, others: list[_Result]) -> list[str]:
     lines = []
     alike: dict[str, list[_Result]] = {}
-    for other in others:
-        alike.setdefault(f"{other.raised}", []).append(other)
-    for raised, results in alike.items():
+    for other in sorted(others, key=lambda result: result.rank):
+        alike.setdefault(other.gist, []).append(other)
+    for gist, results in alike.items():
         who = name_ranks({result.rank for result in results})
-        if first is not None and raised == f"{first.raised}":
+        if first is not None and gist == first.gist:
             lines.append(f"{who} failed in the same way")
         elif results[0].is_effect:
-            lines.append(f"{who} then got {raised}")
+            lines.append(f"{who} then got {results[0].raised}")
         else:
             lines += [f"{who} failed too:", "", results[0].report.longreprtext, ""]
     return lines
@@ -183,5 +189,10 @@ def log(item: pytest.Item, trial: Trial, reports: list[pytest.TestReport]) -> No
         category = getattr(builtins, name, None) or type(name, (Warning,), {})
         message = warnings.WarningMessage(heard["text"], category, heard["file"], heard["line"])
         item.ihook.pytest_warning_recorded.call_historic(
-            kwargs=dict(warning_message=message, when="runtest", nodeid=item.nodeid, location=None)
+            kwargs={
+                "warning_message": message,
+                "when": "runtest",
+                "nodeid": item.nodeid,
+                "location": None,
+            }
         )
