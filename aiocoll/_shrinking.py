@@ -97,7 +97,9 @@ class Shrinking:
         attempt.suspects.discard(own)
 
         floor = 0 if attempt.leader is None else members.index(attempt.leader)
-        leader = next(p for p in members[floor:] if p not in attempt.suspects or p in heard.decisions)
+        leader = next(
+            p for p in members[floor:] if p not in attempt.suspects or p in heard.decisions
+        )
         if leader != attempt.leader:
             attempt.leader = leader
             # A leader must get to give up on others before its followers give up on it.

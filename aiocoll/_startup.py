@@ -102,7 +102,9 @@ def _plan_join(
         if options.transport == "mpi" or (mpi.is_running() and _mpi_world_size() > 1):
             return _over_mpi(None, options, patience), patience
         meet = Alone
-    elif launcher.job is None or (options.transport == "mpi" and launcher.name == _environment.SRUN):
+    elif launcher.job is None or (
+        options.transport == "mpi" and launcher.name == _environment.SRUN
+    ):
         return _over_mpi(launcher, options, patience), patience
     else:
         meet = _at_launchers_rendezvous(launcher, patience)

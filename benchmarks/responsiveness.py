@@ -1,7 +1,7 @@
 """How aiocoll treats the event loop and the processor while it waits. Needs 2 ranks.
 
-    aiocoll run -n 2 benchmarks/responsiveness.py
-    AIOCOLL_TRANSPORT=mpi mpirun -n 2 python benchmarks/responsiveness.py
+aiocoll run -n 2 benchmarks/responsiveness.py
+AIOCOLL_TRANSPORT=mpi mpirun -n 2 python benchmarks/responsiveness.py
 """
 
 import asyncio

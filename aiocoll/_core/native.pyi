@@ -4,7 +4,7 @@ from contextvars import Context
 from types import CodeType
 from typing import Any, Generic, Self, TypeAlias, TypeVar, Unpack, final, overload
 
-from aiocoll._calls import (AnySource, Call, CollectiveOptions, MessageOptions, ReduceOp, Request)
+from aiocoll._calls import AnySource, Call, CollectiveOptions, MessageOptions, ReduceOp, Request
 from aiocoll._dtypes import Array
 from aiocoll._group import ProcessGroup
 from aiocoll._tuning import Tuning
@@ -37,7 +37,17 @@ class Frame:
 @final
 class Engine:
     drowsy: bool
-    def __init__(self, rank: int, routes: Sequence[Link | NativeLink | None], link: Link | None, tuning: Tuning, oversubscribed: bool, history_file: int, history_bytes: int, trace: Callable[[ProcessGroup, Call], None] | None) -> None: ...
+    def __init__(
+        self,
+        rank: int,
+        routes: Sequence[Link | NativeLink | None],
+        link: Link | None,
+        tuning: Tuning,
+        oversubscribed: bool,
+        history_file: int,
+        history_bytes: int,
+        trace: Callable[[ProcessGroup, Call], None] | None,
+    ) -> None: ...
     @property
     def link(self) -> Link | None: ...
     @property
@@ -66,7 +76,9 @@ class Work(Generic[_T_co]):
     def source(self) -> int | None: ...
     def done(self) -> bool: ...
     def cancelled(self) -> bool: ...
-    def add_done_callback(self, callback: Callable[[Self], object], *, context: Context | None = None) -> None: ...
+    def add_done_callback(
+        self, callback: Callable[[Self], object], *, context: Context | None = None
+    ) -> None: ...
     def remove_done_callback(self, callback: Callable[[Self], object]) -> int: ...
     def get_loop(self) -> asyncio.AbstractEventLoop: ...
     @property
@@ -86,26 +98,200 @@ class Group:
     @property
     def size(self) -> int: ...
     @overload
-    def all_reduce(self, x: _T, op: _Op = "sum", *, out: None = None, sync_op: bool | None = None, use_calc_stream: bool = False, name: str | None = None, timeout: float | None = None, stream: Any = None) -> Work[_T]: ...
+    def all_reduce(
+        self,
+        x: _T,
+        op: _Op = "sum",
+        *,
+        out: None = None,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Work[_T]: ...
     @overload
-    def all_reduce(self, x: Any, op: _Op = "sum", *, out: _T, sync_op: bool | None = None, use_calc_stream: bool = False, name: str | None = None, timeout: float | None = None, stream: Any = None) -> Work[_T]: ...
-    def reduce(self, x: _T, dst: int, op: _Op = "sum", *, sync_op: bool | None = None, use_calc_stream: bool = False, name: str | None = None, timeout: float | None = None, stream: Any = None) -> Work[_T]: ...
-    def broadcast(self, x: _T, src: int, *, sync_op: bool | None = None, use_calc_stream: bool = False, name: str | None = None, timeout: float | None = None, stream: Any = None) -> Work[_T]: ...
-    def all_gather(self, x: Any, *, out: Any = None, sync_op: bool | None = None, use_calc_stream: bool = False, name: str | None = None, timeout: float | None = None, stream: Any = None) -> Work[Any]: ...
-    def gather(self, x: Any, dst: int, *, out: Any = None, sync_op: bool | None = None, use_calc_stream: bool = False, name: str | None = None, timeout: float | None = None, stream: Any = None) -> Work[Any]: ...
-    def scatter(self, x: Any, src: int, *, out: _T, sync_op: bool | None = None, use_calc_stream: bool = False, name: str | None = None, timeout: float | None = None, stream: Any = None) -> Work[_T]: ...
-    def reduce_scatter(self, x: Any, op: _Op = "sum", *, out: Any = None, sync_op: bool | None = None, use_calc_stream: bool = False, name: str | None = None, timeout: float | None = None, stream: Any = None) -> Work[Any]: ...
-    def all_to_all(self, x: Any, *, out: Any = None, sync_op: bool | None = None, use_calc_stream: bool = False, name: str | None = None, timeout: float | None = None, stream: Any = None) -> Work[Any]: ...
-    def scan(self, x: _T, op: _Op = "sum", *, sync_op: bool | None = None, use_calc_stream: bool = False, name: str | None = None, timeout: float | None = None, stream: Any = None) -> Work[_T]: ...
-    def barrier(self, *, sync_op: bool | None = None, use_calc_stream: bool = False, name: str | None = None, timeout: float | None = None, stream: Any = None) -> Work[None]: ...
-    def send(self, x: Any, dst: int | None, tag: int = 0, *, sync_op: bool | None = None, use_calc_stream: bool = False, timeout: float | None = None, stream: Any = None) -> Work[None]: ...
-    def recv(self, out: _T, src: int | AnySource | None = ..., tag: int = 0, *, sync_op: bool | None = None, use_calc_stream: bool = False, timeout: float | None = None, stream: Any = None) -> Work[_T]: ...
-    def sendrecv(self, x: Any, dst: int | None, out: _T, src: int | AnySource | None, tag: int = 0, *, sync_op: bool | None = None, use_calc_stream: bool = False, timeout: float | None = None, stream: Any = None) -> Work[_T]: ...
-    def _open(self, engine: Engine, context: int, members: Sequence[int], rank: int, radix: int, timeout: float, sync_op: bool | None) -> None: ...
-    def _collective(self, verb: str, build: Callable[[], Request], **options: Unpack[CollectiveOptions]) -> Work[Any]: ...
-    def _send_packet(self, pack: Callable[[], Array], dst: int | None, tag: int, **options: Unpack[MessageOptions]) -> Work[None]: ...
-    def _recv_packet(self, finish: Callable[[list[memoryview]], _T], src: int | AnySource | None, tag: int, **options: Unpack[MessageOptions]) -> Work[_T]: ...
-    def _manual(self, verb: str, start: Callable[[Work[Any], float], None], **options: Unpack[MessageOptions]) -> Work[Any]: ...
+    def all_reduce(
+        self,
+        x: Any,
+        op: _Op = "sum",
+        *,
+        out: _T,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Work[_T]: ...
+    def reduce(
+        self,
+        x: _T,
+        dst: int,
+        op: _Op = "sum",
+        *,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Work[_T]: ...
+    def broadcast(
+        self,
+        x: _T,
+        src: int,
+        *,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Work[_T]: ...
+    def all_gather(
+        self,
+        x: Any,
+        *,
+        out: Any = None,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Work[Any]: ...
+    def gather(
+        self,
+        x: Any,
+        dst: int,
+        *,
+        out: Any = None,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Work[Any]: ...
+    def scatter(
+        self,
+        x: Any,
+        src: int,
+        *,
+        out: _T,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Work[_T]: ...
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: _Op = "sum",
+        *,
+        out: Any = None,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Work[Any]: ...
+    def all_to_all(
+        self,
+        x: Any,
+        *,
+        out: Any = None,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Work[Any]: ...
+    def scan(
+        self,
+        x: _T,
+        op: _Op = "sum",
+        *,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Work[_T]: ...
+    def barrier(
+        self,
+        *,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Work[None]: ...
+    def send(
+        self,
+        x: Any,
+        dst: int | None,
+        tag: int = 0,
+        *,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Work[None]: ...
+    def recv(
+        self,
+        out: _T,
+        src: int | AnySource | None = ...,
+        tag: int = 0,
+        *,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Work[_T]: ...
+    def sendrecv(
+        self,
+        x: Any,
+        dst: int | None,
+        out: _T,
+        src: int | AnySource | None,
+        tag: int = 0,
+        *,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Work[_T]: ...
+    def _open(
+        self,
+        engine: Engine,
+        context: int,
+        members: Sequence[int],
+        rank: int,
+        radix: int,
+        timeout: float,
+        sync_op: bool | None,
+    ) -> None: ...
+    def _collective(
+        self, verb: str, build: Callable[[], Request], **options: Unpack[CollectiveOptions]
+    ) -> Work[Any]: ...
+    def _send_packet(
+        self,
+        pack: Callable[[], Array],
+        dst: int | None,
+        tag: int,
+        **options: Unpack[MessageOptions],
+    ) -> Work[None]: ...
+    def _recv_packet(
+        self,
+        finish: Callable[[list[memoryview]], _T],
+        src: int | AnySource | None,
+        tag: int,
+        **options: Unpack[MessageOptions],
+    ) -> Work[_T]: ...
+    def _manual(
+        self,
+        verb: str,
+        start: Callable[[Work[Any], float], None],
+        **options: Unpack[MessageOptions],
+    ) -> Work[Any]: ...
     def _leave(self, timeout: float) -> Work[None]: ...
     def _abort(self, reason: bytes) -> None: ...
     def _is_inherited(self) -> bool: ...

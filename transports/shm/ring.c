@@ -115,13 +115,20 @@ static inline void ring_if_armed(Channel *channel)
         eventfd_write(channel->neighbour.doorbell, 1);
 }
 
-static bool has_block(Channel *channel, int index)
+static void take_back(Channel *channel, int index)
 {
     Pool *pool = &channel->pools[index];
     _Atomic uint64_t *handed_back = &channel->out->handed_back[index];
-    if (pool->top == pool->bottom && atomic_load(handed_back))
+    if (atomic_load(handed_back))
         for (uint64_t bits = atomic_exchange(handed_back, 0); bits; bits &= bits - 1)
-            pool->free[pool->top++ % MAX_BLOCKS] = __builtin_ctzll(bits);
+            pool->free[--pool->bottom % MAX_BLOCKS] = __builtin_ctzll(bits);
+}
+
+static bool has_block(Channel *channel, int index)
+{
+    const Pool *pool = &channel->pools[index];
+    if (pool->top == pool->bottom)
+        take_back(channel, index);
     return pool->top != pool->bottom;
 }
 
@@ -231,6 +238,7 @@ static void release(Link *base, int peer, uintptr_t token)
     Pool *pool = &channel->pools[index];
     pool->borrowed--;
     pool->free[pool->top++ % MAX_BLOCKS] = (token - 1) % MAX_BLOCKS;
+    take_back(channel, index); /* they count as this rank's, and the peer may need them */
     uint64_t surplus = 0;
     while (pool->top - pool->bottom > (uint32_t)MOST_FREE(index))
         surplus |= UINT64_C(1) << pool->free[pool->bottom++ % MAX_BLOCKS];

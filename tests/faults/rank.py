@@ -1,0 +1,164 @@
+"""One rank of a random program that injects its own faults. `drive.py` starts and judges it.
+
+Every operation must give the right answer or a documented error. After an error the survivors
+shrink, agree on where to go on, and continue.
+"""
+
+import asyncio
+import ctypes
+import json
+import os
+import random
+import signal
+import sys
+import time
+
+import numpy as np
+
+import aiocoll
+
+STEPS = 60
+TIMEOUT = 1.0
+LENGTHS = (0, 1, 40, 700, 9000, 120_000)
+EXPECTED_ERRORS = (aiocoll.PeerFailedError, aiocoll.OperationTimeout)
+
+
+def say(**event):
+    os.write(1, json.dumps(event).encode() + b"\n")
+
+
+def signal_self_after(signum, seconds):
+    """Through a kernel timer, which strikes anywhere, and also while the process is stopped."""
+    libc, timer = ctypes.CDLL("librt.so.1"), ctypes.c_void_p()
+    event = (ctypes.c_int * 16)(0, 0, signum, 0)
+    when = (ctypes.c_long * 4)(0, 0, int(seconds), max(1, int(seconds % 1 * 1e9)))
+    assert libc.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)) == 0
+    assert libc.timer_settime(timer, 0, when, None) == 0
+
+
+def data(step, world_rank, length):
+    return (np.arange(length) + 1) * (world_rank + 1) + step
+
+
+def check(result, expected):
+    if not np.array_equal(result, expected):
+        raise AssertionError(f"wrong answer: {result} in place of {expected}")
+
+
+async def perform(group, step, rng, wait):
+    """`rng` is the same on all members. `wait` awaits a collective or a send."""
+    rank, size, length, root = (
+        group.rank,
+        group.size,
+        rng.choice(LENGTHS),
+        rng.randrange(group.size),
+    )
+    inputs = np.stack([data(step, member, length) for member in group.ranks])
+    x = inputs[rank].copy()
+    match rng.randrange(9):
+        case 0:
+            check(await wait(group.all_reduce(x)), inputs.sum(0))
+        case 1:
+            check(await wait(group.broadcast(x, root)), inputs[root])
+        case 2:
+            check(await wait(group.all_gather(x)), inputs)
+        case 3:
+            check(await wait(group.scan(x)), inputs[: rank + 1].sum(0))
+        case 4:
+            check(
+                await wait(group.reduce(x, root)), inputs.sum(0) if rank == root else inputs[rank]
+            )
+        case 5:
+            parts = await wait(group.all_to_all_v([x[target:] for target in range(size)]))
+            check(np.concatenate(parts), inputs[:, rank:].ravel())
+        case 6:
+            names = random.Random(rank).sample("abcd", 4)
+            works = [wait(group.all_reduce(x + ord(name), "max", name=name)) for name in names]
+            results = await asyncio.gather(*works, return_exceptions=True)
+            for name, result in zip(names, results, strict=True):
+                if isinstance(result, BaseException):
+                    raise result
+                check(result, inputs.max(0) + ord(name))
+        case 7:
+            sending = group.send(x, (rank + 1) % size, step, timeout=TIMEOUT)
+            out = np.empty_like(x)
+            await wait(lambda: group.recv(out, (rank - 1) % size, step, timeout=TIMEOUT))
+            check(out, inputs[rank - 1])
+            await wait(sending)
+        case 8:
+            async with await wait(group.split(rank % 2)) as half:
+                check(await wait(half.all_gather_object(x)), inputs[rank % 2 :: 2])
+
+
+async def plainly(work):
+    return await (work() if callable(work) else work)
+
+
+def impatiently(rng):
+    async def wait(work):
+        """Cancels the wait, and tries again. A receive is started anew each time."""
+        for seconds in (0, rng.uniform(0, 0.0005), rng.uniform(0, 0.005)):
+            try:
+                async with asyncio.timeout(seconds):
+                    return await plainly(work)
+            except TimeoutError as error:
+                if isinstance(error, aiocoll.OperationTimeout):
+                    raise
+                if not wait.has_cancelled:
+                    wait.has_cancelled = True
+                    say(fault="cancel")
+        return await plainly(work)
+
+    wait.has_cancelled = False
+    return wait
+
+
+def inject(kind, rng):
+    """Returns the way to wait in this step."""
+    if kind == "cancel":
+        return impatiently(rng)
+    say(fault=kind)
+    soon, long = rng.uniform(0, 0.003), rng.choice([0.01, 0.2, 1.1 * TIMEOUT, 4 * TIMEOUT])
+    if kind == "delay":
+        time.sleep(long)
+    elif kind == "kill":
+        signal_self_after(signal.SIGKILL, soon)
+    else:
+        signal_self_after(signal.SIGCONT, soon + long + 0.1)
+        signal_self_after(signal.SIGSTOP, soon)
+    return plainly
+
+
+async def main(world, seed, faults):
+    group, step, generation = world, 0, 0
+    own_rng = random.Random(f"{seed} {world.rank}")
+    due = sorted((at, kind) for rank, at, kind in faults if rank == world.rank)
+    await world.barrier(timeout=60)
+    while step < STEPS:
+        wait = inject(due.pop(0)[1], own_rng) if due and due[0][0] <= step else plainly
+        try:
+            if step < 0:
+                step = await group.all_reduce(-step, "max")
+            else:
+                await perform(group, step, random.Random(f"{seed} {step}"), wait)
+                step += 1
+        except EXPECTED_ERRORS as error:
+            named = error.ranks if isinstance(error, aiocoll.PeerFailedError) else error.missing
+            say(error=type(error).__name__, ranks=[group.ranks[member] for member in named])
+            try:
+                survivors = await group.shrink()
+            except aiocoll.OperationTimeout:
+                say(left_out=world.rank)
+                return
+            generation += 1
+            say(rank=world.rank, generation=generation, parent=group.ranks, members=survivors.ranks)
+            group.abort()
+            group, step = survivors, step if step < 0 else -step - 1
+    say(finished=world.rank)
+
+
+if __name__ == "__main__":
+    seed, faults = json.loads(sys.argv[1])
+    aiocoll.init(timeout=120).close()  # On a busy machine, ranks start far apart.
+    aiocoll.run(lambda world: main(world, seed, faults), timeout=TIMEOUT)
+    time.sleep(0.01)  # A kill in the last step must still strike.

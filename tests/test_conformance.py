@@ -1,0 +1,1 @@
+from aiocoll.testing.conformance import *  # noqa: F403
