@@ -29,7 +29,7 @@ test: .venv-mpich/tools .venv-openmpi/tools
 lint: $(VENV)/tools
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
-	$(VENV)/bin/cython-lint $(filter %.pyx %.pxd %.pxi,$(SOURCES))
+	PATH=$(VENV)/bin:$$PATH cython-lint $(filter %.pyx %.pxd %.pxi,$(SOURCES))
 	$(VENV)/bin/mypy aiocoll transports
 
 bench: $(VENV)/installed

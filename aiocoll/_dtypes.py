@@ -74,7 +74,7 @@ def on_the_wire(dtype: Dtype) -> Dtype:
 def _stored_at(dtype: Dtype) -> Array:
     if dtype.subdtype is not None:
         starts = np.arange(np.prod(dtype.shape, dtype=int)) * dtype.base.itemsize
-        return np.add.outer(starts, _stored_at(dtype.base)).ravel()
+        return np.ravel(np.add.outer(starts, _stored_at(dtype.base)))
     if dtype.fields is not None and dtype.names:
         return np.concatenate([dtype.fields[f][1] + _stored_at(dtype[f]) for f in dtype.names])
     places = np.arange(on_the_wire(dtype).itemsize)

@@ -172,7 +172,7 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
         own = np.array([*row, secrets.randbits(62) + 2], np.int64)
         table = np.empty((self.size, own.size), np.int64)
 
-        def finish(_payloads: object) -> Self | None:
+        def finish(_payloads: object) -> ProcessGroup | None:
             if self.rank not in (chosen := choose(table)):
                 return None
             return self._subgroup(int(table[chosen[0], -1]), [self._members[m] for m in chosen])

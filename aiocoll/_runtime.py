@@ -62,7 +62,7 @@ class Runtime:
                 network.oversubscribed,
                 self._history.descriptor,
                 _history.RING_BYTES,
-                self._trace and self._trace.record,
+                None if self._trace is None else self._trace.record,
             )
         except BaseException:
             self._history.close()

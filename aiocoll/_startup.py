@@ -157,6 +157,11 @@ def init(
     return join()
 
 
+def _abort_if_joined(joined: Future[ProcessGroup]) -> None:
+    if joined.exception() is None:
+        joined.result().abort()
+
+
 async def init_async(transport: str = "auto", **options: Unpack[JoinOptions]) -> ProcessGroup:
     """`init` without blocking the loop. If this is cancelled, the other ranks get an error."""
     join, patience = _plan_join(transport=transport, **options)
@@ -175,7 +180,7 @@ async def init_async(transport: str = "auto", **options: Unpack[JoinOptions]) ->
         return await asyncio.wrap_future(joined)
     except asyncio.CancelledError:
         patience.cancelled = True
-        joined.add_done_callback(lambda _: joined.exception() or joined.result().abort())
+        joined.add_done_callback(_abort_if_joined)
         raise
 
 

@@ -2,12 +2,21 @@
 
 import importlib
 import sys
-from typing import Any
+from typing import Any, cast
 
 from aiocoll import _dtypes
 from aiocoll._dtypes import Array
 
-_SHARED_WITH_NUMPY = ("bool", "int", "uint", "float16", "float32", "float64", "complex64")
+_SHARED_WITH_NUMPY = (
+    "bool",
+    "int",
+    "uint",
+    "float16",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
+)
 
 
 def is_tensor(x: object) -> bool:
@@ -27,13 +36,10 @@ def to_numpy(tensor: Any, writes: bool) -> Array:
             raise ValueError("a lazily conjugated tensor cannot be written; use resolve_conj()")
         tensor = tensor.resolve_conj().resolve_neg()
     name = str(tensor.dtype).removeprefix("torch.")
-    array: Array
-    if name.startswith(_SHARED_WITH_NUMPY) or name == "complex128":
-        array = tensor.numpy()
-    else:
-        bits = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}")).numpy()
-        array = bits.view(_dtypes.stand_in(name, bits.itemsize))
-    return array
+    if name.startswith(_SHARED_WITH_NUMPY):
+        return cast(Array, tensor.numpy())
+    bits = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}")).numpy()
+    return cast(Array, bits.view(_dtypes.stand_in(name, bits.itemsize)))
 
 
 def from_numpy(array: Array) -> Any:

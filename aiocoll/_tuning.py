@@ -13,9 +13,7 @@ class Tuning:
     ride_bytes: int = 64 * KIB  # All ranks' data together, to travel with the opening exchange.
     eager_bytes: int = 64 * KIB  # The largest send that need not wait for its receive.
     credit_bytes: int = 0  # Of such sends, per peer. 0: by the size of the job.
-    frame_bytes: int = (
-        0  # In shared memory; a multiple of 64. 0: by the number of ranks on the host.
-    )
+    frame_bytes: int = 0  # In shared memory; a multiple of 64. 0: by the ranks on the host.
     radix: int = 0  # Of the opening exchange. 0: by whether the group spans hosts.
     ranks_per_host: int = 0  # Pretends that there are several hosts.
 

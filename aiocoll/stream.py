@@ -33,7 +33,7 @@ __all__ = [
 
 
 class _Member:
-    """A world rank, which becomes a rank of the group inside the call, so a refusal takes its turn."""
+    """A world rank. It becomes a group rank inside the call, where a refusal takes its turn."""
 
     def __init__(self, group: ProcessGroup, world_rank: Any, role: str) -> None:
         self._members, self._world_rank, self._role = group._members, world_rank, role

@@ -1,4 +1,4 @@
-"""Every test that takes `world` runs on each fabric, unless its module overrides `world_options`."""
+"""A test that takes `world` runs on each fabric, unless it overrides `world_options`."""
 
 import os
 import subprocess

@@ -147,7 +147,8 @@ def test_what_a_rank_sent_before_leaving_is_delivered(any_job):
 def test_exiting_with_work_pending_warns_and_ends(any_job):
     source = """
         world = aiocoll.init(sync_op=False)
-        pending = [world.recv(np.ones(3), 1 - world.rank, tag=7), world.barrier(name=str(world.rank))]
+        receive = world.recv(np.ones(3), 1 - world.rank, tag=7)
+        unmatched = world.barrier(name=str(world.rank))
         world.barrier().wait()
     """
     finished = any_job(source)

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from aiocoll._cli.arguments import CommandError
 from aiocoll._cli.job import Job
 from aiocoll._cli.relay import Relay
-from aiocoll._cli.supervisor import DEFAULT_GRACE, Supervisor
+from aiocoll._cli.supervisor import Supervisor
+from aiocoll._environment import DEFAULT_GRACE
 
 _STDIN, _STDOUT, _STDERR = range(3)
 _ENDING_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}

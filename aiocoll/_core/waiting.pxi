@@ -113,7 +113,7 @@ cdef int cancel_requests() except -1:
 
 
 cdef int check_interrupts(int requests_before) except -1:
-    """Under asyncio.run, Ctrl-C raises nothing: it cancels the task, which this wait is blocking."""
+    """Under asyncio.run, Ctrl-C raises nothing: it cancels the task that this wait blocks."""
     PyErr_CheckSignals()
     if cancel_requests() > requests_before:
         raise asyncio.CancelledError

@@ -124,7 +124,7 @@ class Host(_Rendezvous):
                 self._guests.pop(rank).socket.close()  # It may try again.
 
     def _admit(self, line: _Line) -> None:
-        rank, size = line.received.pop(0) if line.received else (None, None)
+        rank, size = line.received.pop(0) if line.received else (0, 0)
         if size != self.size:
             line.send({"refused": f"rank 0 has size={self.size}, but this rank has size={size}"})
         elif rank in self._guests:

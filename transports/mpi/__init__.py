@@ -11,8 +11,9 @@ __all__ = ["connect"]
 def connect(bootstrap: Bootstrap, peers: Sequence[int]) -> Link:
     communicator = bootstrap.new_communicator()
     # Only now: importing it would start MPI, which is the bootstrap's business.
-    from aiocoll.transports.mpi._link import MpiLink
     from mpi4py import MPI
+
+    from ._link import MpiLink
 
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         communicator.Free()

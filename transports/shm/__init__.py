@@ -1,5 +1,5 @@
 """Shared memory between the ranks of one host."""
 
-from aiocoll.transports.shm._connect import connect
+from ._connect import connect
 
 __all__ = ["connect"]

@@ -13,12 +13,12 @@ import secrets
 import socket
 from collections.abc import Callable, Sequence
 
-from aiocoll.transports.shm._ring import RingLink, memory_bytes
-
 from aiocoll import _sockets, _tuning
 from aiocoll._errors import CommunicationError
 from aiocoll._tuning import KIB
 from aiocoll.contract import Bootstrap, NativeLink
+
+from ._ring import RingLink, memory_bytes
 
 MAX_RANKS = 256
 # A rank's share of the memory is about 22 frames for each peer, so frames shrink as peers multiply.
@@ -45,7 +45,12 @@ def _available_bytes() -> int:
 def _lifeline_pipe(_pid: int) -> int:
     readable, writable = os.pipe()
     unclosed = [writable]
-    os.register_at_fork(after_in_child=lambda: unclosed and os.close(unclosed.pop()))
+
+    def close_in_child() -> None:
+        while unclosed:
+            os.close(unclosed.pop())
+
+    os.register_at_fork(after_in_child=close_in_child)
     return readable
 
 

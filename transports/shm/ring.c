@@ -19,7 +19,7 @@
 #define APART 128 /* processors fetch cache lines in pairs */
 #define PAGE 4096
 #define PREFETCH_BYTES 2048
-/* malloc starts a large array this far into a cache line. Long blocks do too, to line up with it. */
+/* malloc starts a large array this far into a cache line. Long blocks line up with it. */
 #define MALLOC_OFFSET 16
 
 enum { SHORT, LONG, POOLS };
@@ -91,7 +91,10 @@ static size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / 
 
 static size_t doors_bytes(int count) { return round_up(count * sizeof(Door), PAGE); }
 
-static size_t short_block_bytes(size_t frame_bytes) { return round_up(frame_bytes / 16, CACHE_LINE); }
+static size_t short_block_bytes(size_t frame_bytes)
+{
+    return round_up(frame_bytes / 16, CACHE_LINE);
+}
 
 static size_t pair_bytes(size_t frame_bytes)
 {
@@ -251,7 +254,8 @@ static void release(Link *base, int peer, uintptr_t token)
 static bool crowded(Link *base, int peer)
 {
     const Pool *pools = ((RingLink *)base)->by_rank[peer]->pools;
-    return pools[SHORT].borrowed > MOST_BORROWED(SHORT) || pools[LONG].borrowed > MOST_BORROWED(LONG);
+    return pools[SHORT].borrowed > MOST_BORROWED(SHORT)
+           || pools[LONG].borrowed > MOST_BORROWED(LONG);
 }
 
 static void arm(Link *base) { atomic_store(&((RingLink *)base)->door->armed, true); }

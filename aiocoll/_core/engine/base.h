@@ -65,7 +65,11 @@ static inline void *must_have(void *memory)
 }
 
 static inline void *allocate(size_t bytes) { return must_have(malloc(bytes ? bytes : 1)); }
-static inline void *allocate_zeroed(size_t bytes) { return must_have(calloc(1, bytes ? bytes : 1)); }
+
+static inline void *allocate_zeroed(size_t bytes)
+{
+    return must_have(calloc(1, bytes ? bytes : 1));
+}
 
 /* One freed record is kept for the next, which is all that a run of small operations needs. */
 static inline void *take_spare(void **spare, size_t bytes)

@@ -192,8 +192,8 @@ static void move_chunk(Engine *engine, Op *op, const Step *step, int64_t at, int
     else
         result = engine->scratch[1];
     if (source)
-        engine->inputs[source_index] = readable(source, source_offset, bytes,
-                                                step->input_count == 1 ? result : engine->scratch[0]);
+        engine->inputs[source_index] = readable(
+            source, source_offset, bytes, step->input_count == 1 ? result : engine->scratch[0]);
     reduce(op->element, op->reduction, engine->inputs, step->input_count, bytes, result,
            remote_count ? remote[--remote_count] : NULL);
     while (remote_count)

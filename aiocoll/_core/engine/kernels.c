@@ -192,10 +192,12 @@ static void combine_two(Combine *combine, const char *const *inputs, int64_t byt
                         char *copy)
 {
     /* A short run first, of whole elements, so that no later store straddles two cache lines. */
-    int64_t head = bytes > TILE_BYTES && (uintptr_t)out % 16 == 0 ? -(uintptr_t)out % CACHE_LINE : 0;
+    bool can_align = bytes > TILE_BYTES && (uintptr_t)out % 16 == 0;
+    int64_t head = can_align ? -(uintptr_t)out % CACHE_LINE : 0;
     if (head)
         combine(inputs[0], inputs[1], head, out, copy);
-    combine(inputs[0] + head, inputs[1] + head, bytes - head, out + head, copy ? copy + head : NULL);
+    combine(inputs[0] + head, inputs[1] + head, bytes - head, out + head,
+            copy ? copy + head : NULL);
 }
 
 void reduce(Element element, Reduction reduction, const char *const *inputs, int count,

@@ -104,7 +104,7 @@ static bool pass(Engine *engine, const Op *awaited)
     return moved;
 }
 
-/* Passes until there has been nothing to do for `patience`. The progress thread stops for callers. */
+/* Passes until nothing has moved for `patience`. The progress thread stops for callers. */
 static bool work(Engine *engine, const Op *op, int64_t patience, int64_t until, bool is_caller)
 {
     bool worked = false;
@@ -162,7 +162,8 @@ bool engine_drive(Engine *engine, Op *op, int64_t patience, int64_t until)
 static int64_t thread_patience(const Engine *engine)
 {
     for (int i = 0; i < engine->link_count; i++)
-        if (engine->links[i]->descriptor < 0 && engine->links[i] != queue_link_base(engine->loopback))
+        if (engine->links[i]->descriptor < 0
+            && engine->links[i] != queue_link_base(engine->loopback))
             return 0;
     return THREAD_PATIENCE;
 }

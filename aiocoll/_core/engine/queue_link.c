@@ -20,7 +20,10 @@ static inline int64_t weight(size_t payload_bytes) { return payload_bytes + 256;
 #define SPARE_BYTES (256 * 1024)
 static _Atomic(QueuedFrame *) spare_frames[SPARE_FRAMES];
 
-static inline bool is_spare_size(size_t bytes) { return bytes >= SPARE_FROM && bytes <= SPARE_BYTES; }
+static inline bool is_spare_size(size_t bytes)
+{
+    return bytes >= SPARE_FROM && bytes <= SPARE_BYTES;
+}
 
 QueuedFrame *queued_frame_new(size_t payload_bytes)
 {
@@ -28,7 +31,8 @@ QueuedFrame *queued_frame_new(size_t payload_bytes)
     for (int i = 0; is_spare_size(payload_bytes) && !frame && i < SPARE_FRAMES; i++)
         frame = atomic_exchange(&spare_frames[i], NULL);
     if (!frame)
-        frame = allocate(sizeof *frame + (is_spare_size(payload_bytes) ? SPARE_BYTES : payload_bytes));
+        frame = allocate(sizeof *frame
+                         + (is_spare_size(payload_bytes) ? SPARE_BYTES : payload_bytes));
     frame->lost = false;
     frame->bytes = payload_bytes;
     return frame;
@@ -89,7 +93,10 @@ static bool receive(Link *base, Frame *received)
     return true;
 }
 
-static void release(Link *base, int peer, uintptr_t token) { queued_frame_free((QueuedFrame *)token); }
+static void release(Link *base, int peer, uintptr_t token)
+{
+    queued_frame_free((QueuedFrame *)token);
+}
 
 static bool crowded(Link *base, int peer) { return false; }
 

@@ -108,7 +108,8 @@ static bool match(Engine *engine, Op *op, Message *message)
     op_moving(engine, op, true);
     if (!message->accepted) {
         message->accepted = true;
-        frame_send(engine, message->peer, &(Header){.kind = FRAME_ACCEPT, .aux = message->by_id.key});
+        frame_send(engine, message->peer,
+                   &(Header){.kind = FRAME_ACCEPT, .aux = message->by_id.key});
     }
     return true;
 }
