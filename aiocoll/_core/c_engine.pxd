@@ -132,6 +132,7 @@ cdef extern from "queue_link.h" nogil:
     Link *queue_link_base(QueueLink *)
     QueuedFrame *queue_link_take(QueueLink *)
     bint queue_link_has_outgoing(QueueLink *)
+    bint queue_link_was_full(QueueLink *)
     void queue_link_sent(QueueLink *, QueuedFrame *)
     void queue_link_deliver(QueueLink *, QueuedFrame *)
     QueuedFrame *queued_frame_new(size_t)

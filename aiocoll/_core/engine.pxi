@@ -71,7 +71,7 @@ cdef class Engine:
     cdef void *history
     cdef size_t history_bytes
     cdef int fork_count, size
-    cdef bint pumping, stopped, oversubscribed
+    cdef bint pumping, was_driving, stopped, oversubscribed
     cdef int64_t attended_at
     cdef readonly object link
     cdef readonly object trace
@@ -166,14 +166,19 @@ cdef class Engine:
         """Move frames between the engine and its Python link. Says whether any moved."""
         if self.pumping:
             return False  # The thread that is at it looks at the queue again before it leaves.
-        cdef bint moved
+        cdef bint moved, arrived
         self.pumping = True
         try:
             moved = self.send_queued()
-            if polls and self.link.poll(self):
-                moved = True
-                with nogil:
-                    engine_drive(self.c, NULL, 0, clock_now() + 200 * MICROSECOND)
+            if polls:
+                arrived = self.link.poll(self)
+                # Nothing but driving retries what found the link full, or what time cut short.
+                if queue_link_was_full(self.queues) or arrived or self.was_driving:
+                    with nogil:
+                        self.was_driving = engine_drive(
+                            self.c, NULL, 0, clock_now() + 200 * MICROSECOND
+                        )
+                    moved |= arrived or self.was_driving
             return self.send_queued() or moved
         finally:
             self.pumping = False

@@ -5,6 +5,7 @@ struct QueueLink {
     Mailbox *pump;
     List outgoing, incoming;
     atomic_int outgoing_count;
+    atomic_bool was_full;
     int size;
     struct Route {
         QueuedFrame *reserved;
@@ -49,8 +50,10 @@ void queued_frame_free(QueuedFrame *frame)
 static char *reserve(Link *base, int peer, size_t bytes)
 {
     struct Route *route = &((QueueLink *)base)->routes[peer];
-    if (route->unsent_bytes >= 2 * (int64_t)base->window_bytes)
+    if (route->unsent_bytes >= 2 * (int64_t)base->window_bytes) {
+        ((QueueLink *)base)->was_full = true;
         return NULL;
+    }
     if (!route->reserved || route->reserved->bytes != bytes) {
         queued_frame_free(route->reserved);
         route->reserved = queued_frame_new(bytes);
@@ -136,6 +139,11 @@ void queue_link_free(QueueLink *link)
 Link *queue_link_base(QueueLink *link) { return &link->base; }
 
 bool queue_link_has_outgoing(QueueLink *link) { return link->outgoing_count > 0; }
+
+bool queue_link_was_full(QueueLink *link)
+{
+    return link->was_full && atomic_exchange(&link->was_full, false);
+}
 
 bool queue_link_has_incoming(const QueueLink *link) { return !list_empty(&link->incoming); }
 

@@ -26,6 +26,8 @@ Link *queue_link_base(QueueLink *);
 /* The next frame to send. It counts against its peer's window until queue_link_sent. */
 QueuedFrame *queue_link_take(QueueLink *);
 bool queue_link_has_outgoing(QueueLink *); /* needs no lock */
+/* Whether a frame found no room since the last call. Needs no lock. */
+bool queue_link_was_full(QueueLink *);
 bool queue_link_has_incoming(const QueueLink *);
 void queue_link_sent(QueueLink *, QueuedFrame *); /* needs no lock; frees the frame */
 void queue_link_deliver(QueueLink *, QueuedFrame *);
