@@ -19,10 +19,10 @@ VERBS = (
     *("all_to_all", "scan", "barrier", "send", "recv"),
     *("all_gather_v", "gather_v", "scatter_v", "all_to_all_v", "send_object", "recv_object"),
     *("broadcast_object", "all_gather_object", "gather_object", "scatter_object"),
-    *("split", "new_group", "shrink", "close"),
+    *("split", "new_group", "shrink", "close", "sendrecv"),
 )
 SENDS = ("send", "send_object")
-RECEIVES = ("recv", "recv_object")
+RECEIVES = ("recv", "recv_object", "sendrecv")  # The other half of a sendrecv is a "send".
 
 
 class ReduceOp(enum.StrEnum):
@@ -129,7 +129,8 @@ class Call:
         if self.reduce_op is not None:
             arguments.append(self.reduce_op.value)
         if self.peer is not None or self.verb in RECEIVES:
-            role = "dst" if self.verb.startswith(("send", "reduce", "gather")) else "src"
+            is_target = self.verb in SENDS or self.verb.startswith(("reduce", "gather"))
+            role = "dst" if is_target else "src"
             arguments.append(f"{role}={'ANY' if self.peer is None else self.peer}")
         if self.is_message and self.tag:
             arguments.append(f"tag={self.tag}")

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from aiocoll import _environment, _runtime, _service
+from aiocoll import _environment, _exit_status, _runtime, _service
 from aiocoll._calls import Kind
 from aiocoll._joining import mpi
 
@@ -27,19 +27,17 @@ _ending_job = threading.Lock()
 
 def is_failure(error: BaseException | None) -> bool:
     """Whether a group that is left with this exception must be aborted."""
-    global _failure
-    if not isinstance(error, SystemExit):
-        return error is not None
-    if error.code is None or error.code == 0:
-        return False
-    _failure = error  # The interpreter shows this one to no hook.
-    return True
+    if isinstance(error, SystemExit):
+        _exit_status.note(error.code)
+        return _exit_status.is_failure(error.code)
+    return error is not None
 
 
 def watch_process() -> None:
     global _watched_pid, _failure
     _failure = None
     if _watched_pid is None:
+        _exit_status.watch()
         previous_hook = sys.excepthook
 
         def hook(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
@@ -128,6 +126,7 @@ def _at_exit() -> None:
     global _watching_mpi, _failure
     if os.getpid() != _watched_pid:
         return
+    _failure = _failure or _exit_status.failure()
     deadline = math.inf if _failure is None else time.monotonic() + _environment.grace()
     try:
         if _failure is not None:

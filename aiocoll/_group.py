@@ -16,7 +16,6 @@ from aiocoll._calls import (
     RECEIVES,
     Call,
     CollectiveOptions,
-    MessageOptions,
     Presence,
     Request,
 )
@@ -54,6 +53,7 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
     _members: tuple[int, ...]  # World ranks.
     _label: str
     _closer: "Work[None] | None"
+    _unsettled: "set[Work[Any]]"
     _last_missing: Sequence[int]
     _warned_until: int
     _subgroup_numbers: "itertools.count[int]"
@@ -71,6 +71,7 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
         group._runtime, group._options, group._serializer = runtime, options, options.serializer
         group._context, group._members, group._label = context, tuple(members), label
         group._closer, group._last_missing, group._warned_until = None, (), 0
+        group._unsettled = set()
         group._subgroup_numbers, group._shrink_numbers = itertools.count(1), itertools.count()
         spans_hosts = len({network.hosts[peer] for peer in members}) > 1
         radix = network.tuning.radix or (_RADIX_ACROSS_HOSTS if spans_hosts else _RADIX_ON_ONE_HOST)
@@ -148,7 +149,7 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
             row = [color is not None, 0 if color is None else parse_integer(color, "color")]
             return self._regrouping("", [*row, parse_integer(key, "key")], choose)
 
-        return self._regroup("split", build, options)
+        return self._eager_collective("split", build, options)
 
     def new_group(
         self, ranks: Iterable[int], **options: Unpack[CollectiveOptions]
@@ -161,7 +162,7 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
                 raise ValueError(f"ranks names a rank twice: {chosen}")
             return self._regrouping(str(chosen), [], lambda _table: chosen)
 
-        return self._regroup("new_group", build, options)
+        return self._eager_collective("new_group", build, options)
 
     def _regrouping(
         self, signature: str, row: list[int], choose: Callable[[Array], list[int]]
@@ -180,14 +181,28 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
         plan = plan_for("all_gather", self.rank, self.size, 0)
         return Request(signature, None, [own], [table], plan, finish)
 
-    def _regroup(
+    def _eager_collective(
         self, verb: str, build: Callable[[], Request], options: CollectiveOptions
     ) -> "Work[Any]":
+        """One whose `finish` has effects, which must come about whether or not it is awaited."""
         work = self._collective(verb, build, **options)
-        work._settle_when_finished()  # The other members count on this one, awaited or not.
+
+        def settle() -> None:
+            work._settle_unobserved()
+            self._unsettled.discard(work)
+
+        self._unsettled.add(work)
+        work._when_finished(settle)
         return work
 
-    def shrink(self, **options: Unpack[MessageOptions]) -> "Work[Self]":
+    def shrink(
+        self,
+        *,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> "Work[Self]":
         """A group of the members that are still there, the same on each. All of them must call.
 
         It works on a group whose collectives have failed, and drops members that have not called
@@ -198,7 +213,9 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
             number = next(self._shrink_numbers)
             _service.call_soon(lambda: self._runtime.shrinking.begin(work, number, seconds))
 
-        return self._manual("shrink", start, **options)
+        return self._manual(
+            "shrink", start, sync_op=sync_op, use_calc_stream=use_calc_stream, timeout=timeout
+        )
 
     def close(self) -> None:
         """Let started operations finish, withdraw unmatched receives, and free everything.
@@ -232,6 +249,8 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
         return closer
 
     def _finish_closing(self) -> None:
+        for work in list(self._unsettled):
+            work._settle_unobserved()
         self._runtime.remove_group(self)
 
     def _abort_for(self, error: BaseException | None) -> None:

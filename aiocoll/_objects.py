@@ -202,6 +202,9 @@ class Messages:
             raise StopAsyncIteration
         work = self._group.recv_object(self._src, self._tag, sync_op=False)
         work._set_site(code, instruction)
+        is_alone = self._src is ANY and self._group.size == 1
+        if is_alone and not (work.is_completed() or work._call().was_matched) and work.cancel():
+            raise StopAsyncIteration  # As in a larger group, once the others have gone.
         try:
             data = await work
         except PeerFailedError:

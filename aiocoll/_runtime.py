@@ -37,6 +37,8 @@ def oldest_world() -> "ProcessGroup":
     for world in _open_worlds:
         if not world._closed:
             return world
+    if _inherited:
+        raise GroupClosedError("this is a forked child, and its parent's groups work only there")
     raise GroupClosedError("there is no open world group; call aiocoll.init() first")
 
 

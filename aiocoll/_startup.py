@@ -12,6 +12,7 @@ from typing import Any, TypeVar, Unpack
 
 from aiocoll import _ending, _environment, _service
 from aiocoll._core.native import parse_integer
+from aiocoll._errors import GroupClosedError
 from aiocoll._group import ProcessGroup
 from aiocoll._joining import mpi, rendezvous, routing
 from aiocoll._joining.meeting import Alone, Meeting, Patience
@@ -21,6 +22,7 @@ from aiocoll._runtime import Runtime
 
 T = TypeVar("T")
 
+_rank_pid: int | None = None
 _world_numbers = itertools.count()
 _last_join_over_mpi = threading.Event()
 _last_join_over_mpi.set()
@@ -97,7 +99,7 @@ def _plan_join(
     meet: Callable[[], Meeting]
     if (rendezvous, rank, size) != (None, None, None):
         meet = _at_rendezvous(rendezvous, rank, size, patience)
-    elif (launcher := _environment.detect_launcher()) is None:
+    elif (launcher := _own_launcher()) is None:
         # Under a launcher unknown here, a program that has started MPI itself knows better.
         if options.transport == "mpi" or (mpi.is_running() and _mpi_world_size() > 1):
             return _over_mpi(None, options, patience), patience
@@ -109,6 +111,17 @@ def _plan_join(
     else:
         meet = _at_launchers_rendezvous(launcher, patience)
     return lambda: _join(meet, options), patience
+
+
+def _own_launcher() -> _environment.Launcher | None:
+    global _rank_pid
+    launcher = _environment.detect_launcher()
+    if launcher is not None and (_rank_pid := _rank_pid or os.getpid()) != os.getpid():
+        raise GroupClosedError(
+            f"this is a forked child of rank {launcher.rank}, and cannot join the job in its "
+            "place. Children may meet each other with init(rendezvous=...)"
+        )
+    return launcher
 
 
 def _mpi_world_size() -> int:
@@ -213,5 +226,5 @@ def run(main: Callable[[ProcessGroup], Awaitable[T]], **options: Unpack[InitOpti
         abort_all(error)
         raise
     finally:
-        if os.getpid() == pid:
-            _ending.close_all(world._runtime.groups())
+        while os.getpid() == pid and (groups := world._runtime.groups()):
+            _ending.close_all(groups)  # A split that finishes meanwhile adds one.

@@ -2,21 +2,33 @@
 
 import importlib
 import sys
-from typing import Any, cast
+from typing import Any
+
+import numpy as np
 
 from aiocoll import _dtypes
 from aiocoll._dtypes import Array
 
-_SHARED_WITH_NUMPY = (
-    "bool",
-    "int",
-    "uint",
-    "float16",
-    "float32",
-    "float64",
-    "complex64",
-    "complex128",
-)
+_SHARED_WITH_NUMPY = {
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("bool", "float16", "float32", "float64", "complex64", "complex128"),
+}
+
+
+class _Memory:
+    """In place of `tensor.numpy()`, after which the tensor's storage could never be resized."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.storage, itemsize = tensor.untyped_storage(), tensor.element_size()
+        if not self.storage.nbytes():
+            raise ValueError("this tensor's storage has been freed")
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": f"V{itemsize}",
+            "shape": tuple(tensor.shape),
+            "strides": tuple(step * itemsize for step in tensor.stride()),
+        }
 
 
 def is_tensor(x: object) -> bool:
@@ -36,10 +48,11 @@ def to_numpy(tensor: Any, writes: bool) -> Array:
             raise ValueError("a lazily conjugated tensor cannot be written; use resolve_conj()")
         tensor = tensor.resolve_conj().resolve_neg()
     name = str(tensor.dtype).removeprefix("torch.")
-    if name.startswith(_SHARED_WITH_NUMPY):
-        return cast(Array, tensor.numpy())
-    bits = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}")).numpy()
-    return cast(Array, bits.view(_dtypes.stand_in(name, bits.itemsize)))
+    itemsize = tensor.element_size()
+    dtype = np.dtype(name) if name in _SHARED_WITH_NUMPY else _dtypes.stand_in(name, itemsize)
+    if tensor.numel() == 0:
+        return np.empty(tensor.shape, dtype)
+    return np.asarray(_Memory(tensor)).view(dtype)
 
 
 def from_numpy(array: Array) -> Any:

@@ -1,6 +1,7 @@
 """Operations on arrays whose lengths differ between ranks, and on one flat piece of an array."""
 
 import importlib
+import itertools
 import json
 import struct
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from aiocoll._arrays import Assembled, Joined
 from aiocoll._calls import AnySource, CollectiveOptions, MessageOptions, Request
 from aiocoll._core.native import Group, Work, parse_integer, parse_rank
 from aiocoll._dtypes import Array, Dtype
+from aiocoll._errors import MismatchError
 from aiocoll._plans.packets import exchange, only
 
 T = TypeVar("T")
@@ -56,31 +58,75 @@ def _unpacker(x: Any, model: Array) -> Callable[[list[memoryview]], list[Any]]:
     return lambda packets: [convert(_unpack(packet, dtype, row_shape)) for packet in packets]
 
 
-def _describe(x: Any, model: Array) -> bytes:
-    """For ranks that pass no array. Not a pickle, which the group may have chosen to do without."""
-    wire = _dtypes.on_the_wire(model.dtype)
-    is_add_on = wire.isbuiltin == 2  # Such as bfloat16, which only its own module can name.
-    dtype = [wire.type.__module__, wire.name] if is_add_on else np.lib.format.dtype_to_descr(wire)
-    text = json.dumps([is_add_on, dtype, model.shape[1:], _torch_tensors.is_tensor(x)]).encode()
+def _spelled(dtype: Dtype) -> Any:
+    """For JSON. Not a pickle, which the group may have chosen to do without."""
+    if dtype.subdtype is not None:
+        return {"base": _spelled(dtype.base), "shape": dtype.shape}
+    if dtype.names is not None:
+        return [[field, _spelled(dtype[field])] for field in dtype.names]
+    if dtype.isbuiltin == 2:  # An add-on such as bfloat16, which only its own module can name.
+        return {"module": dtype.type.__module__, "name": dtype.name}
+    return dtype.str
+
+
+def _from_spelling(spelling: Any) -> Dtype:
+    if isinstance(spelling, str):
+        return np.dtype(spelling)
+    if isinstance(spelling, list):
+        return np.dtype([(field, _from_spelling(kind)) for field, kind in spelling])
+    if "base" in spelling:
+        return np.dtype((_from_spelling(spelling["base"]), tuple(spelling["shape"])))
+    importlib.import_module(spelling["module"])
+    return np.dtype(str(spelling["name"]))
+
+
+def _note(*values: Any) -> bytes:
+    text = json.dumps(values).encode()
     return text + _NUMBER.pack(len(text))
 
 
-def _as_descr(listed: Any) -> Any:
-    """Undoes what JSON does to the tuples in a description of fields."""
-    if isinstance(listed, str):
-        return listed
-    return [(name, _as_descr(kind), *map(tuple, shape)) for name, kind, *shape in listed]
+def _read_note(packet: memoryview) -> Any:
+    end = len(packet) - 2 * _NUMBER.size
+    (length,) = _NUMBER.unpack_from(packet, end)
+    return json.loads(bytes(packet[end - length : end]))
 
 
 def _unpack_described(packets: list[memoryview]) -> Any:
-    (packet,) = packets
-    end = len(packet) - 2 * _NUMBER.size
-    (length,) = _NUMBER.unpack_from(packet, end)
-    is_add_on, dtype, row_shape, is_tensor = json.loads(bytes(packet[end - length : end]))
-    if is_add_on:
-        importlib.import_module(dtype[0])
-    array = _unpack(packet, np.dtype(dtype[1] if is_add_on else _as_descr(dtype)), row_shape)
+    dtype, row_shape, is_tensor = _read_note(packets[0])
+    array = _unpack(packets[0], _from_spelling(dtype), row_shape)
     return _torch_tensors.from_numpy(array) if is_tensor else array
+
+
+def all_to_all_into(rank: int, parts: list[Array], targets: list[Array], result: Any) -> Request:
+    """Each packet says what its sender sends and expects, so all ranks reach one verdict."""
+    model, everyone = parts[0], range(len(parts))
+    note = _note([*map(len, parts)], [*map(len, targets)])
+
+    def finish(packets: list[memoryview]) -> Any:
+        sent, expected = zip(*map(_read_note, packets), strict=True)
+        for source, target in itertools.product(everyone, everyone):
+            if sent[source][target] != expected[target][source]:
+                raise MismatchError(
+                    f"ranks disagree on the split sizes of alltoall_single: rank {source} sends "
+                    f"{sent[source][target]} rows to rank {target}, which expects "
+                    f"{expected[target][source]}. No array was changed"
+                )
+        for rows, packet in zip(targets, packets, strict=True):
+            rows[...] = _unpack(packet, rows.dtype, rows.shape[1:])
+        return result
+
+    packets = [_pack(part, note) for part in parts]
+    request = exchange(
+        f"{_signature(model)}, split sizes",
+        rank,
+        packets,
+        targets=everyone,
+        sources=everyone,
+        finish=finish,
+    )
+    return request._replace(
+        outputs=[*request.outputs, *targets]
+    )  # Unused by the plan, but claimed.
 
 
 def _piece(x: Any, num: int, index: int) -> Any:
@@ -137,7 +183,8 @@ class UnevenOperations(Group):
             root, packets = parse_rank(src, self.size, "src"), []
             if root == self.rank:
                 first, arrays = _parts(parts, self.size)
-                note = _describe(first, arrays[0])
+                dtype = _spelled(_dtypes.on_the_wire(arrays[0].dtype))
+                note = _note(dtype, arrays[0].shape[1:], _torch_tensors.is_tensor(first))
                 packets = [_pack(array, note) for array in arrays]
             return exchange(
                 "",
@@ -155,18 +202,19 @@ class UnevenOperations(Group):
         self, parts: Sequence[T], **options: Unpack[CollectiveOptions]
     ) -> "Work[list[T]]":
         """Send `parts[j]` to rank `j`, and give a list of what each rank sent here."""
-        return self._collective("all_to_all_v", lambda: self._uneven_exchange(parts), **options)
 
-    def _uneven_exchange(self, parts: Any) -> Request:
-        (first, arrays), everyone = _parts(parts, self.size), range(self.size)
-        return exchange(
-            _signature(arrays[0]),
-            self.rank,
-            [_pack(array) for array in arrays],
-            targets=everyone,
-            sources=everyone,
-            finish=_unpacker(first, arrays[0]),
-        )
+        def build() -> Request:
+            (first, arrays), everyone = _parts(parts, self.size), range(self.size)
+            return exchange(
+                _signature(arrays[0]),
+                self.rank,
+                [_pack(array) for array in arrays],
+                targets=everyone,
+                sources=everyone,
+                finish=_unpacker(first, arrays[0]),
+            )
+
+        return self._collective("all_to_all_v", build, **options)
 
     def send_partial(
         self, x: Any, dst: int | None, num: int, id: int, **options: Unpack[MessageOptions]

@@ -3,7 +3,7 @@
 `group=None` is the oldest open world group. As in Paddle, `src` and `dst` are world ranks.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,11 +11,11 @@ import numpy as np
 
 from aiocoll import _arrays, _runtime
 from aiocoll._arrays import Assembled, Joined
-from aiocoll._calls import ReduceOp, Request
+from aiocoll._calls import CollectiveOptions, ReduceOp, Request
 from aiocoll._core.native import Work, parse_integer
 from aiocoll._dtypes import Array
-from aiocoll._errors import MismatchError
 from aiocoll._group import ProcessGroup
+from aiocoll._uneven import all_to_all_into
 
 __all__ = [
     "all_gather",
@@ -49,7 +49,7 @@ class _Member:
 
 
 def _member(group: ProcessGroup, world_rank: Any, role: str) -> Any:
-    return _Member(group, world_rank, role)
+    return None if world_rank is None else _Member(group, world_rank, role)
 
 
 def _or_world(group: ProcessGroup | None) -> ProcessGroup:
@@ -207,32 +207,12 @@ def alltoall(
 
 def _cut_rows(array: Array, sizes: Sequence[int] | None, size: int, role: str) -> list[Array]:
     rows = len(array) if array.ndim else 0
-    listed = _arrays.one_per_rank(sizes, size, role) if _is_given(sizes) else [rows // size] * size
+    is_given = sizes is not None and len(sizes) > 0
+    listed = _arrays.one_per_rank(sizes, size, role) if is_given else [rows // size] * size
     counts = [parse_integer(count, f"each of {role}") for count in listed]
     if array.ndim == 0 or min(counts) < 0 or sum(counts) != rows:
         raise ValueError(f"{role} {counts} do not add up to the rows of shape {array.shape}")
     return [array[start:stop] for start, stop in pairwise(accumulate(counts, initial=0))]
-
-
-def _is_given(sizes: Sequence[int] | None) -> bool:
-    return sizes is not None and len(sizes) > 0
-
-
-def _filling(
-    targets: list[Array], unpack: Callable[[list[memoryview]], list[Array]], result: Any
-) -> Callable[[list[memoryview]], Any]:
-    def finish(packets: list[memoryview]) -> Any:
-        arrived = unpack(packets)
-        if (sent := [*map(len, arrived)]) != (expected := [*map(len, targets)]):
-            raise MismatchError(
-                f"alltoall_single has out_split_sizes {expected}, but the ranks sent {sent} rows. "
-                "This rank's array was not changed"
-            )
-        for target, rows in zip(targets, arrived, strict=True):
-            target[...] = rows
-        return result
-
-    return finish
 
 
 def alltoall_single(
@@ -246,27 +226,21 @@ def alltoall_single(
 ) -> "Work[Any]":
     """Send `in_split_sizes[j]` rows to rank `j`. With no sizes, the parts are equal."""
     members = _or_world(group)
-    if not (_is_given(out_split_sizes) or _is_given(in_split_sizes)):
-        return alltoall(out_tensor, in_tensor, members, sync_op, use_calc_stream)
 
     def build() -> Request:
         source, target = _arrays.adapt(in_tensor, False), _arrays.adapt(out_tensor, True)
         parts = _cut_rows(source, in_split_sizes, members.size, "in_split_sizes")
         targets = _cut_rows(target, out_split_sizes, members.size, "out_split_sizes")
         _arrays.require_alike([source, target], "in_tensor and out_tensor", from_axis=1)
-        request = members._uneven_exchange(parts)
-        return request._replace(finish=_filling(targets, request.finish, out_tensor))
+        return all_to_all_into(members.rank, parts, targets, out_tensor)
 
-    work = members._collective(
-        "all_to_all_v", build, sync_op=sync_op, use_calc_stream=use_calc_stream
-    )
-    work._settle_when_finished()
-    return work
+    options: CollectiveOptions = {"sync_op": sync_op, "use_calc_stream": use_calc_stream}
+    return members._eager_collective("all_to_all_v", build, options)
 
 
 def send(
     tensor: Any,
-    dst: int = 0,
+    dst: int | None = 0,
     group: ProcessGroup | None = None,
     sync_op: bool = True,
     use_calc_stream: bool = False,
@@ -279,7 +253,7 @@ def send(
 
 def recv(
     tensor: Any,
-    src: int = 0,
+    src: int | None = 0,
     group: ProcessGroup | None = None,
     sync_op: bool = True,
     use_calc_stream: bool = False,

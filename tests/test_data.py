@@ -202,7 +202,7 @@ async def test_partial_forms_move_one_flat_piece(world, layout):
 
 @pytest.mark.parametrize(
     "dtype",
-    [ml_dtypes.bfloat16, ">i2", np.dtype([("p", "f4", (2,)), ("q", [("r", "S2")])])],
+    [ml_dtypes.bfloat16, ">i2", np.dtype([("p", "f4", (2,)), ("q", [("r", ml_dtypes.bfloat16)])])],
     ids=str,
 )
 async def test_scatter_v_tells_the_other_ranks_the_dtype(world, dtype):

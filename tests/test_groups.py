@@ -42,6 +42,15 @@ async def test_a_dropped_group_is_closed(world):
 
 
 @pytest.mark.ranks(2)
+def test_closing_lets_a_started_split_finish(world):
+    for _ in range(20):
+        with aiocoll.init(world._options.transport) as parent:
+            work = parent.split(0, sync_op=False)
+        with work.wait() as child:
+            assert child.all_reduce(1).result() == 2
+
+
+@pytest.mark.ranks(2)
 async def test_each_init_gives_an_independent_world(world):
     async with await aiocoll.init_async(world._options.transport) as other:
         first, second = (world, other)[:: 1 if world.rank else -1]
@@ -120,8 +129,13 @@ class TestStream:
         x, out = rows(world.rank, sum(sent)), rows(9, sum(received))
         stream.alltoall_single(out, x, received, sent)
         assert_array_equal(out, [rows(0, 1), np.vstack([rows(0, 4)[1:], rows(1)])][world.rank])
-        with pytest.raises(aiocoll.MismatchError, match="out_split_sizes"):
-            stream.alltoall_single(out, x, received[::-1], sent)
+        out[:] = 0
+        with pytest.raises(aiocoll.MismatchError, match="to rank 1, which expects 2"):
+            stream.alltoall_single(out, x, received[:: -1 if world.rank else 1], sent)
+        assert not out.any()
+        x = rows(world.rank)
+        stream.alltoall_single(x, x, *([[1, 1]] * 2 if world.rank else []))
+        assert_array_equal(x, [rows(0)[world.rank], rows(1)[world.rank]])
 
     @pytest.mark.ranks(3)
     def test_src_and_dst_are_world_ranks(self, world):

@@ -96,7 +96,7 @@ WITH_RUN, WITH_INIT = "aiocoll.run(work)", "asyncio.run(work(aiocoll.init()))"
         ("raise ValueError('first cause')", WITH_RUN, "Rank 1 raised ValueError"),
         ("raise ValueError('first cause')", WITH_INIT, "Rank 1 raised ValueError"),
         ("sys.exit(3)", WITH_RUN, "Rank 1 exited with sys.exit(3)"),
-        ("sys.exit(3)", WITH_INIT, "Rank 1 closed the group"),
+        ("sys.exit(3)", WITH_INIT, "Rank 1 exited with sys.exit(3)"),
     ],
 )
 def test_a_failed_rank_ends_the_job_and_is_named(any_job, failure, start, cause):
@@ -106,15 +106,30 @@ def test_a_failed_rank_ends_the_job_and_is_named(any_job, failure, start, cause)
     assert cause in finished.stderr
 
 
-def test_a_failed_rank_ends_ranks_that_do_not_need_it(any_job):
-    source = """
+@pytest.mark.parametrize("failure", ["raise ValueError('first cause')", "sys.exit('first cause')"])
+def test_a_failed_rank_ends_ranks_that_do_not_need_it(any_job, failure):
+    source = f"""
         world = aiocoll.init()
         if world.rank == 0:
             time.sleep(600)
-        raise ValueError("first cause")
+        world.send(np.ones(100_000), 0, sync_op=False)
+        {failure}
     """
     finished = any_job(source, AIOCOLL_GRACE="0.3")
-    assert finished.returncode != 0 and "ValueError: first cause" in finished.stderr
+    assert finished.returncode != 0 and "first cause" in finished.stderr
+
+
+@pytest.mark.mpi
+def test_an_exit_that_was_caught_ends_nothing(job):
+    source = """
+        world = aiocoll.init()
+        try:
+            with world.split(world.rank).result():
+                sys.exit(2)
+        except SystemExit:
+            time.sleep(world.rank)
+    """
+    assert job(source, launcher="mpirun", AIOCOLL_GRACE="0.1").returncode == 0
 
 
 def test_a_failure_before_init_ends_the_job(any_job):
@@ -163,7 +178,7 @@ def test_forks_and_pools_do_no_harm(any_job):
         world = aiocoll.init()
         pending = world.recv(np.zeros(1), 1 - world.rank, sync_op=False)
         if (child := os.fork()) == 0:
-            for use in (world.barrier, pending.wait):
+            for use in (world.barrier, pending.wait, aiocoll.init):
                 try:
                     use()
                 except aiocoll.GroupClosedError:

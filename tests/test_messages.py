@@ -212,3 +212,52 @@ async def test_a_bad_argument_is_refused_at_the_call(world, error, call):
     with pytest.raises(error):
         call(world, x)
     assert (await world.all_reduce(x) == 2).all()
+
+
+@pytest.mark.parametrize("ending", ["cancel", "mismatch"])
+async def test_a_sendrecv_that_ends_early_lets_go_of_its_input(world, ending):
+    x, out = np.ones(50_000), np.zeros(3)
+    if world.rank == 0:
+        work = world.sendrecv(x, 1, out, 1)
+        if ending == "cancel":
+            assert work.cancel()
+        else:
+            with pytest.raises(aiocoll.MismatchError, match="sendrecv"):
+                await work
+        assert work.is_completed()
+        x[:] = -7
+        await world.broadcast(x, 0)
+    else:
+        await world.send(np.zeros(4), 0 if ending == "mismatch" else None)
+        await world.broadcast(x, 0)
+        assert (await world.recv(x, 0) == 1).all()
+
+
+async def test_a_message_that_goes_back_is_not_what_the_user_wrote_over_it(world):
+    sending, out = world.send(np.ones(50_000), 1 - world.rank), np.zeros(50_000)
+    work = world.recv(out)
+    await until(work.is_completed)
+    out[:] = -7
+    assert work.cancel()
+    assert (await world.recv(out) == 1).all()
+    await sending
+
+
+@pytest.mark.ranks(3)
+async def test_a_failure_that_nobody_saw_is_reported_again(world):
+    if world.rank == 1:
+        world.abort()
+    elif world.rank == 2:
+        assert await world.recv_object(0) == "done"
+    else:
+        await until(lambda: world.failed_ranks)
+        world.recv_object().cancel()
+        with pytest.raises(aiocoll.PeerFailedError):
+            await world.recv_object(timeout=20)
+        await world.send_object("done", 2)
+
+
+@pytest.mark.ranks(1)
+async def test_messages_ends_in_a_world_of_one(world):
+    world.send_object(bytes(100_000), 0)
+    assert [len(message.data) async for message in world.messages()] == [100_000]

@@ -60,3 +60,13 @@ def test_stream_fills_a_list_with_tensors(world, torch):
     gathered = []
     aiocoll.stream.all_gather(gathered, torch.tensor([world.rank]), world)
     assert torch.cat(gathered).tolist() == [0, 1]
+
+
+async def test_storage_can_be_resized_afterwards(world, torch):
+    tensor = await world.all_reduce(torch.ones(4))
+    assert tensor.resize_(100)[:4].tolist() == [2] * 4
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed"):
+        world.all_reduce(tensor)
+    assert (await world.all_gather(torch.ones(0, 2))).shape == (2, 0, 2)
+    assert await world.all_reduce(torch.tensor(1.5)) == 3

@@ -101,6 +101,8 @@ cdef extern from "engine.h" nogil:
     void engine_hand_off(CEngine *, bint)
     bint engine_watch(CEngine *, Op *, Mailbox *, uint64_t, bint)
     void engine_unwatch(CEngine *, Op *, uint64_t)
+    void engine_detach(CEngine *, Op *)
+    void engine_acknowledge(CEngine *, Op *)
     bint engine_withdraw(CEngine *, Op *)
     bint engine_consume(CEngine *, Op *)
     bint engine_preserve(CEngine *, Op *)

@@ -221,7 +221,7 @@ cdef int prepare_request(Work work, build, out, op, root) except -1:
         else:
             attach(work, &work.op.views[input_count + index], array, True, None)
     for index, array in enumerate(request.inputs):
-        attach(work, &work.op.views[index], array, False, None)
+        attach(work, &work.op.views[index], array, False, work)
     work.finish = request.finish
     work.keep(request.plan)
     work.op.plan = <const Plan *><const char *>request.plan

@@ -244,8 +244,8 @@ cdef class Group:
         """Send `x` to `dst` while receiving `out` from `src`. The two arrays may overlap."""
         cdef Work send = self.new_message(OP_SEND, SEND, dst, tag, sync_op, use_calc_stream,
                                           timeout)
-        cdef Work work = self.new_message(OP_RECEIVE, RECV, src, tag, sync_op, use_calc_stream,
-                                          timeout)
+        cdef Work work = self.new_message(OP_RECEIVE, VERB_CODES["sendrecv"], src, tag, sync_op,
+                                          use_calc_stream, timeout)
         self.load_message(work, out, None)
         try:
             self.load_message(send, x, work)

@@ -105,7 +105,7 @@ cdef class Work:
         return 0
 
     cdef int make_way(self, bint for_writer) except -1:
-        """Give up the arrays of a finished operation, which another one is about to use."""
+        """Give up the arrays of a finished operation, which something else is about to use."""
         if self.op.kind == OP_RECEIVE and self.submitted and not self.consumed:
             if not for_writer:
                 return 0
@@ -120,8 +120,16 @@ cdef class Work:
         if self.group.engine.is_inherited() or not engine_withdraw(self.group.engine.c, self.op):
             return False
         drop_claims(self)
+        self.release_partner()
         self.group.engine.after_call()
         return True
+
+    cdef void release_partner(self) noexcept:
+        """A sendrecv that ends early must let go of its input, though its send goes on."""
+        if self.partner is not None:
+            self.partner.observed = True
+            engine_detach(self.group.engine.c, self.partner.op)
+            drop_claims(self.partner)
 
     cdef inline bint is_plain_success(self) noexcept:
         return (
@@ -137,8 +145,9 @@ cdef class Work:
             self.consume()
             self.settled = True
             return self.retire()
+        lock = threading.RLock()  # First: making it can let another thread in.
         if self.finish_lock is None:
-            self.finish_lock = threading.RLock()
+            self.finish_lock = lock
         with self.finish_lock:
             if not self.settled:
                 self.settle_slowly()
@@ -162,6 +171,7 @@ cdef class Work:
             self.error = asyncio.CancelledError(f"{self._call()} was withdrawn")
             return 0
         if self.op.outcome != OUTCOME_SUCCESS:
+            self.release_partner()
             if self.error is None:
                 self.error = self.group._explain(self._call())
             return 0
@@ -183,8 +193,13 @@ cdef class Work:
     cdef inline object outcome(self):
         self.settle()
         if self.error is not None:
-            raise self.error
+            raise self.shown_error()
         return self.value
+
+    cdef object shown_error(self):
+        if self.op.kind == OP_RECEIVE and self.submitted and not self.group.engine.is_inherited():
+            engine_acknowledge(self.group.engine.c, self.op)
+        return self.error
 
     cdef int check_usable(self) except -1:
         if self.group.engine.is_inherited() and not self.settled:
@@ -219,6 +234,8 @@ cdef class Work:
                 return False
         if self.op.kind != OP_RECEIVE or self.failed():
             self.settle()
+        else:
+            self.make_way(True)
         return True
 
     cdef bint failed(self) noexcept:
@@ -230,7 +247,7 @@ cdef class Work:
 
     def exception(self):
         """The error that a wait would raise now, or None. Never blocks."""
-        return self.error if self.is_completed() else None
+        return self.shown_error() if self.is_completed() else None
 
     def cancel(self, msg=None):
         """Withdraw a receive that no wait has returned yet. Says whether it did."""
@@ -281,7 +298,7 @@ cdef class Work:
 
     @property
     def _asyncio_future_blocking(self):
-        return False if self.op.kind == OP_RECEIVE else None
+        return False if self.op.kind == OP_RECEIVE and running_loop() is not None else None
 
     @property
     def _cancel_message(self):
@@ -300,12 +317,9 @@ cdef class Work:
         """Have the service thread call `callback()`, or call it now if the work is over."""
         Alarm(self, self.group.engine.service, callback).set()
 
-    def _settle_when_finished(self):
-        """For a result whose making has effects that must not wait for a waiter."""
-        self._when_finished(self._settle_unobserved)
-
     def _settle_unobserved(self):
-        self.settle(False)
+        if self.is_over():
+            self.settle(False)
 
     def _set_site(self, code, int instruction):
         self.code, self.instruction = code, instruction

@@ -191,11 +191,16 @@ void engine_hand_off(Engine *, bool caller_sleeps);
 bool engine_watch(Engine *, Op *, Mailbox *, uint64_t ticket, bool when_matched);
 void engine_unwatch(Engine *, Op *, uint64_t ticket);
 
+/* Lets a send go on from a copy of its array. It fails if there is no memory for one. */
+void engine_detach(Engine *, Op *);
+
 /* Receives. A finished one keeps its message until it is consumed or withdrawn. */
 bool engine_withdraw(Engine *, Op *);
 bool engine_consume(Engine *, Op *); /* false: no memory for an unsized view */
 /* Saves a finished receive's message from its array, which is about to be reused. */
 bool engine_preserve(Engine *, Op *);
+/* The user has seen this receive's error. If it told of a failed rank, later ones need not. */
+void engine_acknowledge(Engine *, Op *);
 
 /* ---- Events, for Python's service thread ---- */
 

@@ -153,25 +153,25 @@ static int departed_source(const Op *op)
     return others_present ? ANY_RANK : last_gone;
 }
 
-/* Returns the failed member that an any-source receive has thereby reported, or ANY_RANK. */
-static int fail_if_deserted(Engine *engine, Op *op)
+static void fail_if_deserted(Engine *engine, Op *op)
 {
     Context *context = op->context;
     int member = departed_source(op);
     if (member == ANY_RANK)
-        return ANY_RANK;
+        return;
     const Departure *departure = &context->departures[context->members[member]];
     bool any_source = op->receive.source == ANY_RANK;
     bool is_news = any_source && departure->presence >= FAILED && !departure->reported;
     unpost(op);
     op_finish(engine, op, any_source && !is_news ? OUTCOME_ALL_GONE : OUTCOME_PEER_GONE, member);
-    return is_news ? member : ANY_RANK;
 }
 
-static void mark_reported(Context *context, int member)
+void engine_acknowledge(Engine *engine, Op *op)
 {
-    if (member != ANY_RANK)
-        context->departures[context->members[member]].reported = true;
+    engine_lock(engine);
+    if (op->outcome == OUTCOME_PEER_GONE && op->receive.source == ANY_RANK)
+        op->context->departures[op->context->members[op->culprit]].reported = true;
+    engine_unlock(engine);
 }
 
 static void post(Engine *engine, Op *op)
@@ -188,7 +188,7 @@ static void post(Engine *engine, Op *op)
     if (found)
         match(engine, op, found);
     else
-        mark_reported(context, fail_if_deserted(engine, op));
+        fail_if_deserted(engine, op);
     entry_tidy(engine, entry);
 }
 
@@ -200,19 +200,16 @@ void receive_start(Engine *engine, Op *op)
     post(engine, op);
 }
 
-/* Every any-source receive that is waiting hears of a failure; later ones do not. */
 void receives_review(Engine *engine, Context *context)
 {
-    int reported = ANY_RANK;
     Op *op;
     LIST_EACH(op, &context->ops, Op, in_context) {
         Entry *entry = op->entry;
         if (op->kind == OP_RECEIVE && entry) {
-            reported = larger(reported, fail_if_deserted(engine, op));
+            fail_if_deserted(engine, op);
             entry_tidy(engine, entry);
         }
     }
-    mark_reported(context, reported);
 }
 
 /* Its sender has given up. A receive that had matched it waits on, at the head of the line. */

@@ -53,7 +53,7 @@ static void end_send(Engine *engine, Op *op, Outcome outcome, int culprit)
 
 void send_fail(Engine *engine, Op *op, Outcome outcome, int culprit)
 {
-    if (outcome == OUTCOME_TIMEOUT) {
+    if (outcome != OUTCOME_CLOSED) { /* a goodbye says as much */
         Header header = transfer_header(op, FRAME_RETRACT);
         frame_send(engine, op->context->members[op->peer], &header);
     }
@@ -103,4 +103,22 @@ void sends_review(Engine *engine, Context *context)
         if (presence >= LEFT || (presence == LEAVING && op_state(op) == STATE_PENDING))
             end_send(engine, op, OUTCOME_PEER_GONE, op->peer);
     }
+}
+
+void engine_detach(Engine *engine, Op *op)
+{
+    caller_enter(engine);
+    if (op_state(op) != STATE_FINISHED) {
+        View copy;
+        view_init_dense(&copy, NULL, 0, 1);
+        copy.unsized = true;
+        if (view_allocate(&copy, op->views->bytes)) {
+            view_read(op->views, 0, copy.bytes, copy.data);
+            view_clear(op->views);
+            *op->views = copy;
+        } else {
+            send_fail(engine, op, OUTCOME_NO_MEMORY, op->context->rank);
+        }
+    }
+    caller_leave(engine);
 }
