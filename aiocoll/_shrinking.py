@@ -4,6 +4,9 @@ Each rank says "here" to all, and then "follow" to its leader: the lowest member
 suspect. A leader waits for every member that it does not suspect, and decides. Whoever has the
 decision passes it to all, and takes it only from its own leader, so a new leader always learns of
 a decision that a live rank has acted on, and repeats it.
+
+A rank that was only slow may have been left out meanwhile, and decide otherwise. So each waits to
+hear the decision of those that it counts in.
 """
 
 import hashlib
@@ -40,6 +43,7 @@ class _Attempt:
     leader: int | None = None
     leader_deadline: float = math.inf
     suspects: set[int] = field(default_factory=set)
+    survivors: list[int] | None = None
 
 
 class Shrinking:
@@ -82,15 +86,29 @@ class Shrinking:
 
     def _step(self, attempt: _Attempt, number: int, now: float) -> bool:
         group: ProcessGroup = attempt.work._group
-        members, own = group._members, self._runtime.network.rank
-        presences = {peer: group._presence(member)[0] for member, peer in enumerate(members)}
+        members = enumerate(group._members)
+        gone = {peer for member, peer in members if group._presence(member)[0] != Presence.PRESENT}
         self._runtime.read_notices()  # Second, so that it has the last words of the departed.
         heard = self._heard.setdefault(group._context, {}).setdefault(number, _Heard())
-        attempt.suspects.update(
-            peer
-            for peer, presence in presences.items()
-            if presence != Presence.PRESENT or (now >= attempt.deadline and peer not in heard.here)
-        )
+        if attempt.survivors is None:
+            attempt.suspects |= gone
+            self._try_to_decide(attempt, number, heard, now)
+        if (survivors := attempt.survivors) is None:
+            return False
+        for peer in heard.decisions.keys() & survivors:
+            if self._runtime.network.rank not in heard.decisions[peer][1]:
+                survivors = heard.decisions[peer][1]
+        unheard = set(survivors) - gone - heard.decisions.keys()
+        if unheard and self._runtime.network.rank in survivors and now < attempt.leader_deadline:
+            return False
+        self._conclude(attempt.work, number, survivors)
+        return True
+
+    def _try_to_decide(self, attempt: _Attempt, number: int, heard: _Heard, now: float) -> None:
+        group: ProcessGroup = attempt.work._group
+        members, own = group._members, self._runtime.network.rank
+        if now >= attempt.deadline:
+            attempt.suspects.update(set(members) - heard.here)
         if now >= attempt.leader_deadline and attempt.leader is not None:
             waited_for = [attempt.leader] if attempt.leader != own else members
             attempt.suspects.update(set(waited_for) - heard.followers)
@@ -117,8 +135,7 @@ class Shrinking:
             decision = None
         if decision is not None:
             self._say(group, number, members, says="decided", decision=decision)
-            self._conclude(attempt.work, number, decision[1])
-        return decision is not None
+            attempt.survivors, attempt.leader_deadline = decision[1], now + _ANSWER_SECONDS
 
     def _conclude(self, work: "Work[Any]", number: int, survivors: list[int]) -> None:
         group: ProcessGroup = work._group

@@ -254,10 +254,10 @@ def test_a_full_history_is_not_taken_for_a_missing_call(start):
             world.barrier()
         """,
     )
-    report = job.until_waiting(1, _history.RING_RECORDS, 0)
+    report = job.until_waiting(1, _history.RING_RECORDS - 32, 0)
     assert [rank["overflowing"] for rank in report["ranks"]] == [False, True, False]
     assert needs(report)[0] == [[2]]
-    assert "1,019 more, and perhaps others" in job.text()
+    assert "987 more, and perhaps others" in job.text()
 
 
 def test_a_job_at_full_speed_is_read_without_errors(start):

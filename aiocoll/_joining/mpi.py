@@ -3,6 +3,7 @@
 MPI's blocking calls spin and ignore Ctrl-C, so every wait here polls and sleeps.
 """
 
+import contextlib
 import ctypes
 import json
 import sys
@@ -200,6 +201,18 @@ def before_finalize(callback: Callable[[], None]) -> None:
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: callback()), None)
 
 
+def _has_dead_ranks(communicator: "Intracomm") -> bool:
+    from mpi4py import MPI
+
+    try:
+        dead = communicator.Get_failed() if MPI.get_vendor()[0] == "Open MPI" else MPI.GROUP_EMPTY
+    except (NotImplementedError, MPI.Exception):
+        return False
+    count = dead.Get_size()
+    dead.free()
+    return count > 0
+
+
 def wait_for_all_to_exit(give_up: Callable[[], bool]) -> bool:
     """MPI_Finalize would wait too, but with no deadline. False if they may not have."""
     global _farewell
@@ -208,10 +221,22 @@ def wait_for_all_to_exit(give_up: Callable[[], bool]) -> bool:
     farewell, _farewell = _farewell, None
     if farewell is None:
         return MPI.COMM_WORLD.size == 1
-    try:
-        return wait(farewell.Ibarrier(), give_up)
-    except MPI.Exception:  # A rank has died, and MPI was told to carry on.
-        return True
+    _spare_finalize_the_dead()
+    with contextlib.suppress(MPI.Exception):
+        if not _has_dead_ranks(farewell):
+            all_came = wait(farewell.Ibarrier(), lambda: give_up() or _has_dead_ranks(farewell))
+            return all_came and not _has_dead_ranks(farewell)
+    return False
+
+
+def _spare_finalize_the_dead() -> None:
+    """Told to outlive deaths, Open MPI 5 still waits for the dead in MPI_Finalize, now and then."""
+    from mpi4py import MPI
+
+    library = ctypes.CDLL(MPI.__file__)
+    with contextlib.suppress(ValueError):  # Another MPI.
+        if ctypes.c_bool.in_dll(library, "ompi_ftmpi_enabled"):
+            ctypes.c_bool.in_dll(library, "ompi_async_mpi_finalize").value = True
 
 
 def finalize_if_ours() -> None:
