@@ -53,7 +53,7 @@ cdef class MpiLink:
                 enqueue(self.departing, peer, request, frame)
         except MpiError as error:
             self.abandoned.append(frame)
-            self.note_failure(error, (peer,))
+            self.note_failure(error, peer)
 
     def poll(self, inbox):
         if self.communicator is None:
@@ -88,18 +88,17 @@ cdef class MpiLink:
     cdef bint take_messages(self, inbox) except -1:
         cdef int taken
         for taken in range(MESSAGES_PER_POLL):
-            peers = self.listening_to
+            peer = None
             try:
                 message = self.communicator.Improbe(ANY_SOURCE, 0, self.status)
                 if message is None:
                     return taken > 0
                 peer, length = self.status.Get_source(), self.status.Get_count(BYTE)
-                peers = (peer,)
                 frame = Frame(length) if length else bytearray()
                 request = message.Irecv((frame, BYTE))
             except MpiError as error:
-                self.note_failure(error, peers)
-                return True
+                self.note_failure(error, peer)
+                return taken > 0
             enqueue(self.arriving, peer, request, frame)
             self.finish_in_order(self.arriving, peer, inbox)
         return True
@@ -120,7 +119,7 @@ cdef class MpiLink:
                     inbox.lose(peer)
                     self.stop_sending(peer)  # It is waiting to free its communicator.
         except MpiError as error:
-            self.note_failure(error, (peer,))
+            self.note_failure(error, peer)
             self.abandon(queues, peer)
             if inbox is not None:  # What follows a lost frame must not be delivered.
                 self.listening_to.discard(peer)
@@ -151,14 +150,15 @@ cdef class MpiLink:
         self.communicator.Ack_failed(len(ranks))  # Or else every probe would fail.
         return ranks
 
-    cdef note_failure(self, error, suspects):
-        if dead := self.newly_dead():
-            self.failed |= dead
+    cdef note_failure(self, error, peer):
+        """`peer` is None after a probe, which any rank's death fails."""
+        self.failed |= self.newly_dead()
+        suspects = set() if peer is None else {peer}
         if error.Get_error_class() not in (MPI.ERR_PROC_FAILED, MPI.ERR_PROC_FAILED_PENDING):
-            logging.getLogger("aiocoll").error("MPI failed with ranks %s: %s", [*suspects], error)
-            self.failed.update(suspects)
-        elif len(suspects) == 1:
-            self.failed.update(suspects)
+            suspects = suspects or self.listening_to
+            if not suspects <= self.failed:
+                logging.getLogger("aiocoll").error("MPI failed with ranks %s: %s", suspects, error)
+        self.failed |= suspects
         self.sending_to -= self.failed
 
     cdef bint report_failures(self, inbox) except -1:
