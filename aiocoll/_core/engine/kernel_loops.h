@@ -5,24 +5,33 @@
 #define UNALIGNED __attribute__((aligned(1), may_alias))
 #define ALREADY_PACKED
 
+#define COMBINE_AT(i, type, expression, copies)                                                \
+    do {                                                                                       \
+        type a = ((const Item *)left)[i], b = ((const Item *)right)[i];                        \
+        type result = expression;                                                              \
+        ((Item *)out)[i] = result;                                                             \
+        if (copies)                                                                            \
+            ((Item *)copy)[i] = result;                                                        \
+    } while (0)
+
+#define COMBINE_ALL(type, expression, copies)                                                  \
+    INDEPENDENT for (int64_t i = 0; i < lane; i++) {                                           \
+        COMBINE_AT(i, type, expression, copies);                                               \
+        COMBINE_AT(i + lane, type, expression, copies);                                        \
+    }                                                                                          \
+    INDEPENDENT for (int64_t i = 2 * lane; i < count; i++)                                     \
+        COMBINE_AT(i, type, expression, copies);
+
 #define COMBINE_AS(name, type, storage, expression)                                            \
     TARGET static void NAMED(name)(const char *left, const char *right, int64_t bytes,         \
                                    char *out, char *copy)                                      \
     {                                                                                          \
         typedef type Item storage;                                                             \
-        int64_t count = bytes / sizeof(Item);                                                  \
+        int64_t count = bytes / sizeof(Item), lane = lane_bytes(bytes, 2) / sizeof(Item);      \
         if (copy) {                                                                            \
-            INDEPENDENT for (int64_t i = 0; i < count; i++) {                                  \
-                type a = ((const Item *)left)[i], b = ((const Item *)right)[i];                \
-                type result = expression;                                                      \
-                ((Item *)out)[i] = result;                                                     \
-                ((Item *)copy)[i] = result;                                                    \
-            }                                                                                  \
+            COMBINE_ALL(type, expression, true)                                                \
         } else {                                                                               \
-            INDEPENDENT for (int64_t i = 0; i < count; i++) {                                  \
-                type a = ((const Item *)left)[i], b = ((const Item *)right)[i];                \
-                ((Item *)out)[i] = expression;                                                 \
-            }                                                                                  \
+            COMBINE_ALL(type, expression, false)                                               \
         }                                                                                      \
     }
 

@@ -32,6 +32,14 @@ typedef struct {
     void (*copy)(char *to, const char *from, int64_t bytes);
 } Kernels;
 
+/* A long run is cut into lanes that advance together: the processor fetches ahead in each, which
+   keeps more lines on their way from memory or another core. One line is left out, so that the
+   lanes of a round size do not compete for the same cache sets. */
+static inline int64_t lane_bytes(int64_t bytes, int lanes)
+{
+    return bytes <= 2 * TILE_BYTES ? 0 : (bytes - CACHE_LINE) / lanes / CACHE_LINE * CACHE_LINE;
+}
+
 static inline float float_from_bits(uint32_t bits)
 {
     float value;
@@ -100,22 +108,28 @@ static void narrow_float16_f16c(const float *from, int64_t count, Half *to)
     narrow_float16(from + i, count - i, to + i);
 }
 
+__attribute__((target("avx2")))
+static inline void copy_line(char *to, const char *from)
+{
+    _mm256_storeu_si256((void *)to, _mm256_loadu_si256((const void *)from));
+    _mm256_storeu_si256((void *)(to + 32), _mm256_loadu_si256((const void *)(from + 32)));
+    __asm__(""); /* or the compiler turns a loop of these back into memcpy */
+}
+
 /* At least two cache lines. The first and last may overlap their neighbours, so that all the
    stores between them are aligned. */
 __attribute__((target("avx2")))
 static void copy_avx2(char *to, const char *from, int64_t bytes)
 {
     int64_t last = bytes - CACHE_LINE, second = CACHE_LINE - (uintptr_t)to % CACHE_LINE;
-#define COPY_LINE(at)                                                                          \
-    for (int half = 0; half < CACHE_LINE; half += 32)                                          \
-    _mm256_storeu_si256((void *)(to + (at) + half),                                            \
-                        _mm256_loadu_si256((const void *)(from + (at) + half)))
-    COPY_LINE(0);
-    for (int64_t at = second; at < last; at += CACHE_LINE) {
-        COPY_LINE(at);
-        __asm__(""); /* or the compiler turns the loop back into memcpy */
-    }
-    COPY_LINE(last);
+    int64_t lane = lane_bytes(bytes - second, 4);
+    copy_line(to, from);
+    for (int64_t at = second; at < second + lane; at += CACHE_LINE)
+        for (int i = 0; i < 4; i++)
+            copy_line(to + at + i * lane, from + at + i * lane);
+    for (int64_t at = second + 4 * lane; at < last; at += CACHE_LINE)
+        copy_line(to + at, from + at);
+    copy_line(to + last, from + last);
 }
 
 #define NAMED(name) name##_avx2
