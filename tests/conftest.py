@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from plugin_suites import Suite, eventually
 from support import MPI_ENVIRONMENT, MPIRUN, TINY
 
 FABRICS = [
@@ -26,6 +27,13 @@ FABRICS = [
 def world_options(request, monkeypatch):
     monkeypatch.setenv("_AIOCOLL_TUNING", request.param)
     return {}
+
+
+@pytest.fixture
+def suite(tmp_path):
+    suite = Suite(tmp_path.resolve())
+    yield suite
+    assert eventually(lambda: not suite.processes())
 
 
 @pytest.fixture

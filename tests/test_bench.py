@@ -5,9 +5,9 @@ import math
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support import MPI_ENVIRONMENT, MPIRUN
 
 from aiocoll._cli.arguments import CommandError
 from aiocoll._cli.mpirun import exec_mpirun
@@ -15,12 +15,6 @@ from aiocoll._cli.mpirun import exec_mpirun
 DEADLINE = 120
 AIOCOLL = [sys.executable, "-m", "aiocoll"]
 BENCH = [*AIOCOLL, "bench", "--duration", "0.005", "--sizes", "8,3K"]
-MPIRUN = Path(sys.executable).with_name("mpirun")
-OPEN_MPI_AS_ROOT_ON_FEW_CORES = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-}
 # For 3 ranks: the factor from nccl-tests, and the bytes that a request for 8 turns into.
 OPERATIONS = {
     "all_reduce": (4 / 3, 8),
@@ -30,8 +24,6 @@ OPERATIONS = {
     "all_to_all": (2 / 3, 12),
     "sendrecv": (1, 8),
 }
-
-needs_mpirun = pytest.mark.skipif(not MPIRUN.exists(), reason="no mpirun in this environment")
 
 
 @pytest.fixture
@@ -79,7 +71,7 @@ def test_a_json_file_comes_with_a_plain_table(run, tmp_path):
     assert table.replace("\n", "").isprintable()
 
 
-@needs_mpirun
+@pytest.mark.mpi
 @pytest.mark.parametrize("op", OPERATIONS)
 def test_compare_starts_mpirun_and_times_both(run, op):
     document = json.loads(run(*BENCH, "--compare", "--op", op, "--json").stdout)
@@ -90,12 +82,10 @@ def test_compare_starts_mpirun_and_times_both(run, op):
     assert document["geometric_mean_speedup"] == pytest.approx(math.sqrt(ratios[0] * ratios[1]))
 
 
-@needs_mpirun
+@pytest.mark.mpi
 def test_under_a_launcher_it_joins_that_job(run):
     command = [MPIRUN, "-n", "2", *BENCH, "--compare", "--transport", "mpi"]
-    title, library, _columns, *rows, mean = run(
-        *command, **OPEN_MPI_AS_ROOT_ON_FEW_CORES
-    ).stdout.splitlines()
+    title, library, _columns, *rows, mean = run(*command, **MPI_ENVIRONMENT).stdout.splitlines()
     assert title == "awaited all_reduce, float32, 2 ranks, transport mpi"
     assert "MPI" in library
     assert [row.split()[-1] for row in rows] == ["ok", "ok"]

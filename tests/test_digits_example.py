@@ -8,16 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import MPI_ENVIRONMENT, MPIRUN
 
 DEADLINE = 180
 EXAMPLE = Path(__file__).parent.parent / "examples" / "train_digits.py"
-MPIRUN = Path(sys.executable).with_name("mpirun")
 AIOCOLL_RUN = [sys.executable, "-m", "aiocoll", "run"]
-OPEN_MPI_AS_ROOT_ON_FEW_CORES = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-}
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("sklearn") is None, reason="the example needs scikit-learn"
@@ -28,7 +23,7 @@ def run(command, directory):
     return subprocess.run(
         command,
         cwd=directory,
-        env=os.environ | OPEN_MPI_AS_ROOT_ON_FEW_CORES,
+        env=os.environ | MPI_ENVIRONMENT,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -45,7 +40,7 @@ def run(command, directory):
             [MPIRUN, "-n", "2", sys.executable],
             2,
             id="mpirun",
-            marks=pytest.mark.skipif(not MPIRUN.exists(), reason="no mpirun in this environment"),
+            marks=pytest.mark.mpi,
         ),
     ],
 )

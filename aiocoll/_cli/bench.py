@@ -19,6 +19,7 @@ from aiocoll._cli.bench_operations import OPERATIONS
 from aiocoll._cli.foreground import run_in_foreground
 from aiocoll._cli.mpirun import exec_mpirun
 from aiocoll._environment import detect_launcher
+from aiocoll._joining.mpi import library_name
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -123,22 +124,15 @@ def _mpi_world(size: int) -> Intracomm:
         ) from None
     if MPI.COMM_WORLD.size != size:
         raise CommandError(
-            f"--compare needs the mpirun of {_mpi_library()}: the launcher started {size} ranks, "
+            f"--compare needs the mpirun of {library_name()}: the launcher started {size} ranks, "
             f"but MPI sees {MPI.COMM_WORLD.size}"
         )
     return MPI.COMM_WORLD
 
 
-def _mpi_library() -> str:
-    from mpi4py import MPI
-
-    name, version = MPI.get_vendor()
-    return f"{name} {'.'.join(map(str, version))}"
-
-
 def _run_as_rank(arguments: argparse.Namespace, comm: Intracomm | None) -> int:
     async def main(world: aiocoll.ProcessGroup) -> int:
-        mpi_library = None if comm is None else _mpi_library()
+        mpi_library = None if comm is None else library_name()
         setup = bench_report.Setup(
             arguments.op, arguments.dtype, world.size, arguments.transport, mpi_library
         )
