@@ -22,7 +22,7 @@ demo: $(VENV)/installed
 
 # Everything under MPICH; then all that involves MPI again, under Open MPI.
 test: .venv-mpich/tools .venv-openmpi/tools
-	$(if $(WITH),.venv-mpich/bin/pip install --quiet $(WITH))
+	$(if $(WITH),.venv-mpich/bin/pip install --quiet --no-compile $(WITH))
 	.venv-mpich/bin/pytest
 	.venv-openmpi/bin/pytest -m mpi
 
@@ -50,9 +50,9 @@ clean:
 
 .venv-%/installed: $(SOURCES)
 	test -x .venv-$*/bin/pip || $(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install --quiet --editable '.[$*,examples]'
+	.venv-$*/bin/pip install --quiet --no-compile --editable '.[$*,examples]'
 	touch $@
 
 .venv-%/tools: .venv-%/installed requirements-dev.txt
-	.venv-$*/bin/pip install --quiet --requirement requirements-dev.txt
+	.venv-$*/bin/pip install --quiet --no-compile --requirement requirements-dev.txt
 	touch $@

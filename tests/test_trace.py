@@ -126,13 +126,16 @@ def test_a_rank_that_never_called_is_the_slowest(record, trace, output):
     directory = record(
         2,
         """
+        from pathlib import Path
+        timed_out = Path(__file__).with_suffix(".timed-out")
         if rank == 1:
-            world.recv_object()
+            while not timed_out.exists():  # In an operation, it would be waiting for rank 0.
+                time.sleep(0.01)
         else:
             try:
                 world.barrier(timeout=0.2)
             except aiocoll.OperationTimeout:
-                world.send_object(None, 1)
+                timed_out.touch()
         """,
     )
     assert "Slowest: rank 1." in trace(directory).out
