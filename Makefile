@@ -13,6 +13,8 @@ export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 export OPENBLAS_NUM_THREADS := 1
+# The tests start hundreds of processes, and each would otherwise compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench faults sanitize clean
 .SECONDARY:
