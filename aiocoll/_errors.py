@@ -36,6 +36,7 @@ class PeerFailedError(CommunicationError):
     def __init__(self, message: str, *, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.ranks = sorted(ranks)
+        self._world_ranks: list[int] = []
 
 
 class GroupClosedError(CommunicationError):

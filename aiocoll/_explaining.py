@@ -27,7 +27,7 @@ class Goodbye(NamedTuple):
     """What an aborting rank tells its peers."""
 
     text: str
-    is_consequence: bool = False  # Of another rank's failure.
+    causes: Sequence[int] = ()  # The world ranks whose failure led to this one.
 
     def encode(self) -> bytes:
         return json.dumps(self).encode()
@@ -42,7 +42,8 @@ def goodbye_for(error: BaseException | None) -> Goodbye:
     if len(text) > _LONGEST_TRACEBACK:
         text = f"{text[: _LONGEST_TRACEBACK // 2]}\n[...]\n{text[-_LONGEST_TRACEBACK // 2 :]}"
     quoted = "\n".join(f"  | {line}" for line in text.splitlines())
-    return Goodbye(f"raised {type(error).__name__}:\n{quoted}", isinstance(error, PeerFailedError))
+    causes = error._world_ranks if isinstance(error, PeerFailedError) else ()
+    return Goodbye(f"raised {type(error).__name__}:\n{quoted}", causes)
 
 
 def _departure(group: "ProcessGroup", member: int) -> Goodbye:
@@ -67,13 +68,20 @@ def peer_failure(group: "ProcessGroup", call: Call) -> PeerFailedError:
             f"{name_ranks(blamed)} closed the group or failed",
             ranks=blamed,
         )
+    quoted = blamed
     if not call.is_message:  # Ranks that left because of a failure are not its cause.
-        causes = [m for m in group.failed_ranks if not _departure(group, m).is_consequence]
-        blamed = causes or blamed
+        causes = [m for m in group.failed_ranks if not _departure(group, m).causes]
+        # The first cause's own goodbye may still be on its way.
+        reported = _departure(group, call.culprit).causes
+        hearsay = [m for m, peer in enumerate(group._members) if peer in reported]
+        quoted = causes or blamed
+        blamed = causes or [m for m in hearsay if m != group.rank] or blamed
     lines = [f"{_in_group(group, call)} failed, because it needs {name_ranks(blamed)}."]
-    lines += [f"Rank {member} {_departure(group, member).text}" for member in blamed[:3]]
+    lines += [f"Rank {member} {_departure(group, member).text}" for member in quoted[:3]]
     lines.append("Messages between live ranks still work. For collectives, use shrink().")
-    return PeerFailedError("\n".join(lines), ranks=blamed)
+    error = PeerFailedError("\n".join(lines), ranks=blamed)
+    error._world_ranks = [group._members[member] for member in blamed]
+    return error
 
 
 def disagreement(group: "ProcessGroup", call: Call, calls: Mapping[int, str]) -> MismatchError:

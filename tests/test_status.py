@@ -197,7 +197,9 @@ def test_dead_ranks_are_gone_even_if_a_forked_child_lives(start):
 
     def has_failed(job):
         outcomes = [op["outcome"] for op in job["ranks"][0]["recent"]]
-        return "peer_gone" in outcomes and all(r["state"] == "gone" for r in job["ranks"][1:])
+        # A look that began before the fork has not seen the child.
+        is_settled = "peer_gone" in outcomes and job["ranks"][1]["recent"]
+        return is_settled and all(r["state"] == "gone" for r in job["ranks"][1:])
 
     ranks = job.until(has_failed)["ranks"]
     assert ranks[0]["state"] != "gone"

@@ -109,8 +109,11 @@ class Host(_Rendezvous):
         return ready
 
     def _admit_all(self, listener: socket.socket) -> None:
+        gave_up: set[int] = set()
         while missing := set(range(1, self.size)) - self._guests.keys():
-            self._check(missing)
+            if gone := gave_up.intersection(missing, self._exited()):
+                raise _left(gone)
+            self._check(missing - gave_up or missing)
             if listener.fileno() in self._listen(listener):
                 connection, _ = listener.accept()
                 if _sockets.is_same_user(connection):
@@ -122,6 +125,7 @@ class Host(_Rendezvous):
                 self._admit(line)
             for rank in [rank for rank, guest in self._guests.items() if guest.ended]:
                 self._guests.pop(rank).socket.close()  # It may try again.
+                gave_up.add(rank)
 
     def _admit(self, line: _Line) -> None:
         rank, size = line.received.pop(0) if line.received else (0, 0)
