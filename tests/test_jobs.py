@@ -135,6 +135,7 @@ def test_an_exit_that_was_caught_ends_nothing(job):
 def test_a_failure_before_init_ends_the_job(any_job):
     source = """
         if aiocoll._environment.detect_launcher().rank == 1:
+            time.sleep(3)  # Open MPI's launcher can deadlock if it kills a rank that is connecting.
             raise ValueError("first cause")
         aiocoll.init()
     """
