@@ -157,6 +157,9 @@ def test_pytest_features_work_on_ranks(suite, mode):
         """,
         "tests/test_a.py",
     )
+    # Hypothesis draws at random on a desk, and not where it finds CI set.
+    suite.environment.pop("CI", None)
+    suite.environment |= {"CI": "true"} if mode == "auto" else {}
     run = suite.run(f"--asyncio-mode={mode}")
     assert run.not_passed() == {
         "test_warning_is_error[2ranks]": "failure",

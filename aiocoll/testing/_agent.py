@@ -128,7 +128,8 @@ class Agent:
         try:
             with pytest.MonkeyPatch.context() as patch:
                 hypothesis = sys.modules.get("hypothesis.core")
-                if getattr(hypothesis, "global_force_seed", 0) is None:
+                is_unseeded = getattr(hypothesis, "global_force_seed", 0) is None
+                if is_unseeded and not _marker.is_derandomized(item):
                     # Ranks must draw the same examples, and not replay each other's.
                     patch.setattr(hypothesis, "global_force_seed", order["seed"])
                 yield

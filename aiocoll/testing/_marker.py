@@ -159,3 +159,9 @@ def uses_world(item: pytest.Item) -> bool:
 
 def is_ours(item: pytest.Item) -> bool:
     return item.get_closest_marker("ranks") is not None or uses_world(item)
+
+
+def is_derandomized(item: pytest.Item) -> bool:
+    """Hypothesis then needs no seed, and warns of one. That is its default on a CI server."""
+    settings = getattr(getattr(item, "obj", None), "_hypothesis_internal_use_settings", None)
+    return bool(getattr(settings, "derandomize", False))

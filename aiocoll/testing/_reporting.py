@@ -9,6 +9,7 @@ from typing import Any, Literal
 import pytest
 
 from aiocoll._errors import name_ranks
+from aiocoll.testing._marker import is_derandomized
 from aiocoll.testing._trial import Trial
 
 _Phase = Literal["setup", "call", "teardown"]
@@ -111,7 +112,8 @@ def _failure(
 ) -> pytest.TestReport:
     causes = [result for result in failed if not result.is_effect]
     footer = []
-    if getattr(getattr(item, "obj", None), "is_hypothesis_test", False):
+    uses_hypothesis = getattr(getattr(item, "obj", None), "is_hypothesis_test", False)
+    if uses_hypothesis and not is_derandomized(item):
         seed = item.config.getoption("hypothesis_seed", None) or trial.seed
         footer.append(f"To draw the same examples again, pass --hypothesis-seed={seed}")
     if not causes and (not failed or (losses and _deaths(trial))):
