@@ -17,6 +17,7 @@ from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, mun
 from aiocoll._core.c_engine cimport *
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import operator

@@ -1,7 +1,6 @@
 # Work: the handle of one operation, and what becomes of it when it finishes or is dropped.
 
 
-@cython.final
 @cython.no_gc_clear
 cdef class Work:
     """An operation that has started. Await it, or call `wait()`.
@@ -208,6 +207,27 @@ cdef class Work:
 
     def __await__(self):
         return await_work(self)
+
+    def then(self, fn):
+        """A Work for `fn(result)`. An error skips `fn`, and a Work that it returns is waited for.
+
+        A plain function runs in a thread pool, and a coroutine function on the running loop.
+        """
+        from aiocoll._continuations import Continuation  # It builds on this module.
+
+        return Continuation(self, fn)
+
+    def _follow(self, callback):
+        """`_when_finished`, for a caller that will take the result but drives nothing."""
+        self.check_usable()
+        self.observed = True
+        if not self.is_over():
+            self.group.engine.hand_off(False)
+        self._when_finished(callback)
+
+    def _setting(self):
+        """Makes the context in which continuations run."""
+        return contextlib.nullcontext
 
     def wait(self, timeout=None):
         """Block until the operation has finished, and return its result.
