@@ -23,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(_USAGE_ERROR, f"{self.prog}: error: {message}\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = _Parser(
         prog="aiocoll", description="Collective communication for asyncio."
     )
@@ -31,13 +31,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(dest="subcommand", title="commands", metavar="COMMAND")
     for subcommand in _SUBCOMMANDS:
         subcommand.add_parser(subparsers)
+    return parser
 
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
     arguments = parser.parse_args(argv)
     if arguments.version:
         print(f"aiocoll {_installed_version()}")
         return 0
     if arguments.subcommand is None:
-        parser.error(f"name a command: {', '.join(subparsers.choices)}")
+        parser.error("name a command: run, bench, status, trace")
 
     try:
         exit_code: int = arguments.execute(arguments)
