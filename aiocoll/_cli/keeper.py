@@ -21,6 +21,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+_MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -34,11 +35,18 @@ _GROUP_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGSTOP, 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+def _memory_file(name: bytes) -> int:
+    """Conda's Pythons lack `os.memfd_create`."""
+    if (descriptor := int(_libc.memfd_create(name, _MFD_CLOEXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 class _Keeper:
     def __init__(self, launcher: socket.socket) -> None:
         self._launcher = launcher
         self._wakeups = _wake_on_signals()
-        self._exits_fd = os.memfd_create("aiocoll-exits")
+        self._exits_fd = _memory_file(b"aiocoll-exits")
         self._running: dict[int, int] = {}  # pid -> rank
         # Held because a Popen that is collected reaps its process, taking the status with it.
         self._processes: list[subprocess.Popen[bytes]] = []
