@@ -10,12 +10,17 @@ _DEFAULT_WARN_AFTER = 30.0
 
 AIOCOLL_RUN = "aiocoll run"
 SRUN = "srun"
+TORCHRUN = "torchrun"
 _OPEN_MPI = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
 _HYDRA = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
-MPIRUN_VARIABLES = (*_OPEN_MPI, *_HYDRA)
+# Run ids are "none" by default, so it takes the port to tell one job from another.
+_TORCHRUN_JOB = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT")
+MPIRUN_VARIABLES = (*_OPEN_MPI, *_HYDRA, _TORCHRUN_JOB[0])  # `aiocoll run` hides these.
 
-# Innermost first: `aiocoll run` hides an mpirun that started it, and srun starts mpirun's daemons.
+# Innermost first: any launcher may start torchrun, `aiocoll run` hides an mpirun or torchrun that
+# started it, and srun starts mpirun's daemons.
 _LAUNCHERS = (
+    (TORCHRUN, ("RANK", "WORLD_SIZE", *_TORCHRUN_JOB)),
     ("Open MPI's mpirun", _OPEN_MPI),
     ("MPICH's mpiexec", _HYDRA),
     (AIOCOLL_RUN, ("AIOCOLL_RANK", "AIOCOLL_SIZE", "AIOCOLL_JOB")),
@@ -41,8 +46,10 @@ def detect_launcher() -> Launcher | None:
         rank, size, *job = values
         if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
             raise ValueError(f"{variables[0]}={rank!r} is no rank of {variables[1]}={size!r}")
-        on_one_host = name == AIOCOLL_RUN or (
-            name == SRUN and os.environ.get("SLURM_STEP_NUM_NODES") == "1"
+        on_one_host = (
+            name == AIOCOLL_RUN
+            or (name == SRUN and os.environ.get("SLURM_STEP_NUM_NODES") == "1")
+            or (name == TORCHRUN and os.environ.get("LOCAL_WORLD_SIZE") == size)
         )
         return Launcher(name, int(rank), int(size), ".".join(job) if on_one_host else None)
     return None

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, Unpack
 
 from aiocoll import _ending, _environment, _service
 from aiocoll._core.native import parse_integer
-from aiocoll._errors import GroupClosedError
+from aiocoll._errors import CommunicationError, GroupClosedError
 from aiocoll._group import ProcessGroup
 from aiocoll._joining import mpi, rendezvous, routing
 from aiocoll._joining.meeting import Alone, Meeting, Patience
@@ -104,6 +104,11 @@ def _plan_join(
         if options.transport == "mpi" or (mpi.is_running() and _mpi_world_size() > 1):
             return _over_mpi(None, options, patience), patience
         meet = Alone
+    elif launcher.job is None and launcher.name == _environment.TORCHRUN:
+        raise CommunicationError(
+            "this torchrun job has several nodes, but between hosts aiocoll uses MPI, which "
+            "torchrun does not start. Use mpirun or srun in its place"
+        )
     elif launcher.job is None or (
         options.transport == "mpi" and launcher.name == _environment.SRUN
     ):

@@ -1,5 +1,6 @@
 """torch CPU tensors to and from NumPy, without a copy. It never imports torch unasked."""
 
+import functools
 import importlib
 import sys
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from aiocoll import _dtypes
-from aiocoll._dtypes import Array
+from aiocoll._dtypes import Array, Dtype
 
 _SHARED_WITH_NUMPY = {
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
@@ -18,17 +19,35 @@ _SHARED_WITH_NUMPY = {
 class _Memory:
     """In place of `tensor.numpy()`, after which the tensor's storage could never be resized."""
 
-    def __init__(self, tensor: Any) -> None:
-        self.storage, itemsize = tensor.untyped_storage(), tensor.element_size()
+    __slots__ = ("__array_interface__", "storage")
+
+    def __init__(self, tensor: Any, typestr: str) -> None:
+        self.storage = tensor.untyped_storage()
         if not self.storage.nbytes():
             raise ValueError("this tensor's storage has been freed")
+        if not (address := tensor.data_ptr()):
+            raise TypeError(
+                f"a {type(tensor).__name__} has no memory of its own; pass the plain tensor that "
+                "it wraps, such as a DTensor's to_local()"
+            )
+        strides = None
+        if not tensor.is_contiguous():
+            strides = tuple(step * tensor.element_size() for step in tensor.stride())
         self.__array_interface__ = {
             "version": 3,
-            "data": (tensor.data_ptr(), False),
-            "typestr": f"V{itemsize}",
-            "shape": tuple(tensor.shape),
-            "strides": tuple(step * itemsize for step in tensor.stride()),
+            "data": (address, False),
+            "typestr": typestr,
+            "shape": tensor.shape,
+            "strides": strides,
         }
+
+
+@functools.cache
+def _numpy_dtype(torch_dtype: Any) -> tuple[Dtype, str]:
+    name = str(torch_dtype).removeprefix("torch.")
+    is_shared = name in _SHARED_WITH_NUMPY
+    dtype = np.dtype(name) if is_shared else _dtypes.stand_in(name, torch_dtype.itemsize)
+    return dtype, dtype.str
 
 
 def is_tensor(x: object) -> bool:
@@ -37,22 +56,19 @@ def is_tensor(x: object) -> bool:
 
 
 def to_numpy(tensor: Any, writes: bool) -> Array:
-    torch = sys.modules["torch"]
-    if tensor.device.type != "cpu":
+    if not tensor.is_cpu:
         raise TypeError(f"tensors on {tensor.device} are not supported; copy it to the host")
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_quantized or tensor.is_nested:
         raise TypeError("a sparse, nested or quantized tensor is not one array; make it dense")
-    tensor = tensor.detach()
     if tensor.is_conj() or tensor.is_neg():
         if writes:
             raise ValueError("a lazily conjugated tensor cannot be written; use resolve_conj()")
-        tensor = tensor.resolve_conj().resolve_neg()
-    name = str(tensor.dtype).removeprefix("torch.")
-    itemsize = tensor.element_size()
-    dtype = np.dtype(name) if name in _SHARED_WITH_NUMPY else _dtypes.stand_in(name, itemsize)
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    dtype, typestr = _numpy_dtype(tensor.dtype)
     if tensor.numel() == 0:
         return np.empty(tensor.shape, dtype)
-    return np.asarray(_Memory(tensor)).view(dtype)
+    array = np.asarray(_Memory(tensor, typestr))
+    return array if dtype.names is None else array.view(dtype)
 
 
 def from_numpy(array: Array) -> Any:

@@ -1,0 +1,167 @@
+"""torch's arguments as aiocoll's.
+
+As on gloo, ranks need only agree on the number of elements, so every tensor travels flat. Operands
+are put together inside the call, where a refusal takes its turn and reaches the other ranks.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from aiocoll import _arrays, _dtypes
+from aiocoll._arrays import Assembled, Joined
+from aiocoll._calls import Request
+from aiocoll._core.native import parse_integer
+from aiocoll._dtypes import Array
+from aiocoll._errors import MismatchError
+from aiocoll._plans.packets import exchange
+
+_REDUCTIONS = {
+    op.value: "prod" if name == "PRODUCT" else name.lower()
+    for name, op in ReduceOp.RedOpType.__members__.items()
+}
+
+
+def reduction(op: Any) -> str:
+    """One that aiocoll lacks gets its name too, and is refused by it."""
+    return _REDUCTIONS[getattr(op, "op", op).value]
+
+
+def listed(tensors: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def as_array(tensor: Any, writes: bool) -> Array:
+    if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
+        tensor = tensor.trigger_wait()  # The lazy result of a functional collective.
+    return _arrays.adapt(tensor, writes)
+
+
+def _end_to_end(arrays: Sequence[Array], shape: Sequence[int]) -> Array:
+    if len(arrays) == 1:
+        return _arrays.reshaped(arrays[0], shape)
+    _require_one_dtype(arrays)
+    return Joined(arrays, shape, arrays[0].dtype)
+
+
+def _require_one_dtype(arrays: Sequence[Array]) -> None:
+    names = {_dtypes.name_of(dtype) for dtype in {array.dtype for array in arrays}}
+    if len(names) != 1:
+        raise TypeError(f"expected tensors of one dtype, not of {sorted(names)}")
+
+
+def flat(tensors: Sequence[Tensor]) -> Any:
+    """The elements of all of them, end to end."""
+
+    def build(writes: bool) -> Array:
+        arrays = [as_array(tensor, writes) for tensor in tensors]
+        return _end_to_end(arrays, (sum([array.size for array in arrays]),))
+
+    return Assembled(None, build)
+
+
+def shares(whole: Tensor | Sequence[Tensor], size: int, model: Tensor, *, stacked: bool) -> Any:
+    """One tensor or a list, which holds as many elements as `model` for each rank."""
+
+    def build(writes: bool) -> Array:
+        count = model.numel()
+        if isinstance(whole, Tensor):
+            tensors, expected = [whole], [size * count]
+        else:
+            tensors, expected = _arrays.one_per_rank(whole, size, "the list"), [count] * size
+        arrays = [as_array(tensor, writes) for tensor in tensors]
+        if (found := [array.size for array in arrays]) != expected:
+            raise ValueError(
+                f"each of {size} ranks has a share of {count} elements, so the whole must have "
+                f"{expected}, not {found}"
+            )
+        return _end_to_end(arrays, (size, count) if stacked else (size * count,))
+
+    return Assembled(None, build)
+
+
+def own_share(output: Tensor, inputs: Sequence[Tensor], rank: int, size: int) -> Any:
+    """Room for all of `inputs`, of which only this rank's place is `output`."""
+
+    def build(writes: bool) -> Array:
+        counts = [tensor.numel() for tensor in _arrays.one_per_rank(inputs, size, "the list")]
+        own = as_array(output, writes)
+        if own.size != counts[rank]:
+            raise ValueError(f"the output must have {counts[rank]} elements, not {own.size}")
+        before, after = (np.empty(sum(c), own.dtype) for c in (counts[:rank], counts[rank + 1 :]))
+        return _end_to_end([before, own, after], (sum(counts),))
+
+    return Assembled(None, build)
+
+
+def refused(error: Exception) -> Any:
+    def build(writes: bool) -> Array:
+        raise error
+
+    return Assembled(None, build)
+
+
+def cut_rows(array: Array, sizes: Sequence[int], size: int, role: str) -> list[Array]:
+    rows = len(array) if array.ndim else 0
+    given = _arrays.one_per_rank(sizes, size, role) if len(sizes) else [rows // size] * size
+    counts = [parse_integer(count, f"each of {role}") for count in given]
+    if array.ndim == 0 or min(counts) < 0 or sum(counts) != rows:
+        raise ValueError(f"{role} {counts} do not add up to the rows of shape {array.shape}")
+    edges = itertools.accumulate(counts, initial=0)
+    return [array[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
+def swap(rank: int, parts: list[Array], targets: list[Array]) -> Request:
+    """Part `j` goes to rank `j`, and target `j` comes from it, whatever their sizes.
+
+    Each packet ends in the counts that its sender sends and expects, so all reach one verdict.
+    """
+    _require_one_dtype([*parts, *targets])
+    everyone = range(len(parts))
+    counts = np.array([array.size for array in (*parts, *targets)], np.int64).view(np.uint8)
+
+    def finish(packets: list[memoryview]) -> None:
+        table = np.array([np.frombuffer(packet[-counts.size :], np.int64) for packet in packets])
+        sent, expected = np.hsplit(table, 2)
+        for source, target in np.argwhere(sent != expected.T):
+            raise MismatchError(
+                f"ranks disagree on the sizes of tensors: rank {source} sends "
+                f"{sent[source, target]} elements to rank {target}, which expects "
+                f"{expected[target, source]}. No tensor was changed"
+            )
+        for array, packet in zip(targets, packets, strict=True):
+            array[...] = np.ndarray(array.shape, array.dtype, packet)
+
+    packets = [Joined([p, counts], [p.nbytes + counts.size], counts.dtype) for p in parts]
+    signature = f"{_dtypes.name_of(parts[0].dtype)}[*]"
+    request = exchange(signature, rank, packets, targets=everyone, sources=everyone, finish=finish)
+    return request._replace(outputs=[*request.outputs, *targets])  # Only so that they are claimed.
+
+
+def pack_sparse(tensor: Tensor) -> Tensor:
+    """A row of bytes for each entry: its indices, and then its value."""
+    entries = tensor.detach().coalesce()
+    width = math.prod(tensor.shape[tensor.sparse_dim() :])
+    halves = (entries.indices().T, entries.values().reshape(entries._nnz(), width))
+    return torch.cat([_dense_copy(half).view(torch.uint8) for half in halves], dim=1)
+
+
+def sum_sparse(tensor: Tensor, packed: list[Tensor]) -> None:
+    rows, axes = torch.cat(packed), tensor.sparse_dim()
+    edge = axes * torch.int64.itemsize
+    indices = _dense_copy(rows[:, :edge]).view(torch.int64).T
+    values = _dense_copy(rows[:, edge:]).view(tensor.dtype).view(len(rows), *tensor.shape[axes:])
+    total = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=True)
+    with torch.no_grad():
+        tensor.copy_(total.coalesce())
+
+
+def _dense_copy(tensor: Tensor) -> Tensor:
+    """`contiguous()` keeps the strides of axes of length 0 or 1, which `view(dtype)` refuses."""
+    return tensor.clone(memory_format=torch.contiguous_format)

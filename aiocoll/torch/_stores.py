@@ -1,0 +1,87 @@
+"""`env://` under launchers that do not set torch's variables.
+
+torch wants a rank, a size and a store before it turns to any back end, and has no hook for one to
+supply them. So this stands in front of torch's handler, and acts only where that one would raise.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, NoReturn
+from urllib.parse import parse_qsl, urlencode, urlparse
+
+import torch.distributed as dist
+from torch.distributed.constants import default_pg_timeout
+from torch.distributed.rendezvous import _rendezvous_handlers
+
+import aiocoll
+from aiocoll.torch._joining import own_launcher
+
+_Meeting = Iterator[tuple[dist.Store, int, int]]
+_uses = itertools.count()
+_job_store: dist.Store | None = None
+
+
+class _NoStore(dist.Store):
+    """The back end itself needs none under a launcher."""
+
+    def _refuse(self, *arguments: Any) -> NoReturn:
+        raise aiocoll.CommunicationError(
+            "this needs torch's store, and these ranks share no file that could hold one. Set "
+            "MASTER_ADDR and MASTER_PORT to an address of rank 0's host"
+        )
+
+    set = get = add = check = compare_set = delete_key = num_keys = wait = _refuse
+
+
+def _open_store(timeout: timedelta) -> dist.Store:
+    """On one host, a file that has lost its name: it needs no port, and leaves nothing behind."""
+    with aiocoll.init(timeout=timeout.total_seconds(), sync_op=True) as world:
+        if len(set(world._runtime.network.hosts)) > 1:
+            return _NoStore()
+        descriptor, path = tempfile.mkstemp(prefix="aiocoll-") if world.rank == 0 else (-1, "")
+        try:
+            path = world.broadcast_object(path, 0).wait()
+            if world.rank:
+                with contextlib.suppress(OSError):  # It may have a /tmp of its own.
+                    descriptor = os.open(path, os.O_RDWR)
+            is_shared = world.all_reduce(descriptor >= 0, "min").wait()
+        finally:
+            if world.rank == 0:
+                os.unlink(path)
+    # The descriptor stays open for good: a FileStore writes to its path even as it is destroyed.
+    return dist.FileStore(f"/proc/self/fd/{descriptor}", -1) if is_shared else _NoStore()
+
+
+def _meet(
+    torch_handler: Callable[..., _Meeting],
+    url: str,
+    timeout: timedelta = default_pg_timeout,
+    **options: Any,
+) -> _Meeting:
+    global _job_store
+    query, launcher = dict(parse_qsl(urlparse(url).query)), own_launcher()
+    rank = query.get("rank") or os.environ.get("RANK")
+    size = query.get("world_size") or os.environ.get("WORLD_SIZE")
+    has_master = os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")
+    if launcher is None:
+        if has_master or rank or size:
+            return torch_handler(url, timeout=timeout, **options)
+        return iter([(dist.HashStore(), 0, 1)])
+    if size and int(size) != launcher.size:
+        return torch_handler(url, timeout=timeout, **options)
+    query |= {"rank": rank or str(launcher.rank), "world_size": str(launcher.size)}
+    if has_master:
+        return torch_handler(f"env://?{urlencode(query)}", timeout=timeout, **options)
+    if _job_store is None:
+        _job_store = _open_store(timeout)
+    store = dist.PrefixStore(str(next(_uses)), _job_store)
+    return iter([(store, int(query["rank"]), launcher.size)])
+
+
+def register() -> None:
+    _rendezvous_handlers["env"] = functools.partial(_meet, _rendezvous_handlers["env"])

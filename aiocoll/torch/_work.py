@@ -1,0 +1,157 @@
+"""aiocoll's Work as torch's."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Generator
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+import aiocoll
+
+_logger = logging.getLogger("aiocoll")
+NO_TIMEOUT = timedelta(0)
+_BACKLOG_SLACK = 4
+
+
+class Work(dist.Work):
+    """It is over when all its `parts` are. Unlike torch's own, it can be awaited."""
+
+    backlog: "Backlog | None" = None
+    _future: Future[list[Tensor]] | None = None
+    _error: Exception | None = None
+    _concluded = False
+
+    def __init__(self, parts: "list[aiocoll.Work[Any]]", outputs: list[Tensor]) -> None:
+        dist.Work.__init__(self)
+        self.parts, self._outputs = parts, outputs
+
+    def _conclude(self) -> None:
+        """Waits for the parts and takes their results, which is what consumes a message."""
+        for part in self.parts:
+            try:
+                part.wait()
+            except Exception as error:
+                if not part._is_over():  # From a signal handler.
+                    raise
+                self._error = self._error or error
+        self._concluded = True
+        if self.backlog is not None:
+            self.backlog.discard(self)
+
+    def _outcome(self) -> list[Tensor]:
+        if not self._concluded:
+            self._conclude()
+        if self._error is not None:
+            raise self._error
+        return self._outputs
+
+    def wait(self, timeout: timedelta | None = NO_TIMEOUT) -> bool:
+        if timeout and not self._concluded:
+            deadline = time.monotonic() + timeout.total_seconds()
+            for part in self.parts:
+                try:
+                    part.wait(max(0.0, deadline - time.monotonic()))
+                except Exception:
+                    if not part._is_over():
+                        raise
+        self._outcome()
+        return True
+
+    def __await__(self) -> Generator[Any, None, list[Tensor]]:
+        if not self._concluded:
+            for part in self.parts:
+                with contextlib.suppress(aiocoll.CommunicationError):  # `_outcome` raises it.
+                    yield from part.__await__()
+        return self._outcome()
+
+    def is_completed(self) -> bool:
+        # `_is_over` first: `is_completed` would copy a large message, in case it had to go back.
+        if not self._concluded and all(p._is_over() or p.is_completed() for p in self.parts):
+            self._conclude()
+        return self._concluded
+
+    def exception(self) -> Exception | None:
+        return self._error if self.is_completed() else None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def result(self) -> list[Tensor]:
+        return self._outcome()
+
+    def synchronize(self) -> None:
+        """As on gloo, there is no stream to order."""
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def _source_rank(self) -> int:
+        if (source := self.parts[0].source) is None:
+            raise RuntimeError("only a receive that has finished has a source rank")
+        return source
+
+    source_rank = _source_rank
+
+    def get_future(self) -> Future[list[Tensor]]:
+        """DDP waits for this in C++, so other threads must finish it."""
+        if self._future is None:
+            over: Future[None] = Future()
+            # C++ takes `set_exception` for a success. Only a callback that raises fails a future.
+            self._future = over.then(lambda _over: self._outcome())
+            self._set_when_over(over)
+        return self._future
+
+    def _set_when_over(self, over: Future[None]) -> None:
+        if self.is_completed():
+            over.set_result(None)
+            return
+        part = next((part for part in self.parts if not part._is_over()), self.parts[0])
+        # `then` moves this off the service thread: the future's callbacks may wait for others.
+        part.then(lambda _result: None)._follow(lambda: self._set_when_over(over))
+
+
+class Message(Work):
+    """As on gloo, the group's timeout counts from the wait, not from the call."""
+
+    def __init__(self, part: "aiocoll.Work[Any]", outputs: list[Tensor], seconds: float) -> None:
+        super().__init__([part], outputs)
+        self._seconds = seconds
+
+    def wait(self, timeout: timedelta | None = NO_TIMEOUT) -> bool:
+        if not (timeout or self._concluded):
+            try:
+                self.parts[0].wait(self._seconds)
+            except aiocoll.OperationTimeout as error:
+                if self.parts[0].cancel():  # Or it would take the message of the next receive.
+                    self._error, self._concluded = error, True
+                raise
+        return super().wait(timeout)
+
+
+class Backlog:
+    """A group's collectives that nobody has seen end. As on gloo, a barrier covers them."""
+
+    def __init__(self) -> None:
+        self._works: dict[Work, None] = {}
+        self._limit = _BACKLOG_SLACK
+
+    def add(self, work: Work) -> None:
+        if len(self._works) >= self._limit:  # Those that nobody waits for must not pile up.
+            for old in list(self._works):
+                if all(part._is_over() for part in old.parts) and (error := old.exception()):
+                    _logger.warning("nobody has waited for a collective that failed: %s", error)
+            self._limit = 2 * len(self._works) + _BACKLOG_SLACK
+        self._works[work] = None
+        work.backlog = self
+
+    def discard(self, work: Work) -> None:
+        self._works.pop(work, None)
+
+    def take_parts(self) -> "list[aiocoll.Work[Any]]":
+        works, self._works = self._works, {}
+        return [part for work in list(works) for part in work.parts]
