@@ -3,8 +3,12 @@
 import json
 import math
 import os
+import pty
+import select
 import subprocess
 import sys
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from support import MPI_ENVIRONMENT, MPIRUN
@@ -23,7 +27,9 @@ OPERATIONS = {
     "reduce_scatter": (2 / 3, 12),
     "all_to_all": (2 / 3, 12),
     "sendrecv": (1, 8),
+    "round_trip": (2, 8),
 }
+SAVED = Path(__file__).parent / "data" / "bench-v1.json"
 
 
 @pytest.fixture
@@ -59,9 +65,9 @@ def test_bandwidths_follow_nccl_tests(run, op):
 
 
 def test_a_json_file_comes_with_a_plain_table(run, tmp_path):
-    table = run(*BENCH, "--dtype", "float16", "--json", "out.json").stdout
+    table = run(*BENCH, "--dtype", "bfloat16", "--json", "out.json").stdout
     document = json.loads((tmp_path / "out.json").read_text())
-    assert (document["dtype"], document["ranks"]) == ("float16", 2)
+    assert (document["dtype"], document["ranks"]) == ("bfloat16", 2)
     rows = [line.split() for line in table.splitlines()[2:]]
     times = [f"{result['aiocoll']['time_us']:.2f}" for result in document["results"]]
     assert [[*row[:3], row[-1]] for row in rows] == [
@@ -92,6 +98,56 @@ def test_under_a_launcher_it_joins_that_job(run):
     assert mean.startswith("geometric mean speedup: ")
 
 
+def words_in(picture):
+    texts = ElementTree.parse(picture).iter("{http://www.w3.org/2000/svg}text")
+    return {text.text for text in texts}
+
+
+@pytest.mark.mpi
+def test_the_plot_shows_what_was_measured(run, tmp_path):
+    document = json.loads(run(*BENCH, "--compare", "--json", "--plot", "speed.svg").stdout)
+    speedups = {f"{result['speedup']:.2f}x" for result in document["results"]}
+    legend = {"aiocoll", f"blocking {document['mpi_library']}"}
+    assert {"8 B", "3 KiB"} | speedups | legend <= words_in(tmp_path / "speed.svg")
+
+
+def test_version_1_results_are_read_and_their_text_stays_text(run, tmp_path):
+    document = json.loads(SAVED.read_text()) | {"mpi_library": "<b>$\\x$ & \x1b[2J"}
+    (tmp_path / "old.json").write_text(json.dumps(document))
+    table = run(*BENCH, "--load", "old.json", "--plot", "old.svg").stdout
+    times = [f"{result['mpi']['time_us']:.2f}" for result in document["results"]]
+    assert [row.split()[5] for row in table.splitlines()[3:-1]] == times
+    assert table.replace("\n", "").isprintable()
+    assert r"blocking <b>$\x$ & \x1b[2J" in words_in(tmp_path / "old.svg")
+
+    (tmp_path / "new.json").write_text(json.dumps(document | {"format_version": 2}))
+    assert "format version 2" in run(*BENCH, "--load", "new.json", exit_code=2).stderr
+
+
+def test_a_terminal_gets_progress():
+    screen, terminal = pty.openpty()
+    with open(screen, "rb", buffering=0) as screen, open(terminal, "wb") as terminal:
+        subprocess.run(BENCH, stdin=subprocess.DEVNULL, stdout=terminal, timeout=DEADLINE)
+        shown = b""
+        while shown.count(b" ok") < 2 and select.select([screen], [], [], 10)[0]:
+            shown += screen.read(4096)
+    assert b"measuring 3 KiB (2 of 2)\r\x1b[K      3 KiB" in shown
+
+
+def test_a_checkout_in_the_current_directory_is_not_taken_for_the_package(run, tmp_path):
+    (tmp_path / "aiocoll").mkdir()
+    (tmp_path / "aiocoll" / "__init__.py").write_text("raise ImportError('not built')")
+    assert " ok" in run(Path(sys.executable).with_name("aiocoll"), *BENCH[len(AIOCOLL) :]).stdout
+
+
+@pytest.mark.mpi
+def test_the_other_comparisons_run(run):
+    script = Path(__file__).parent.parent / "benchmarks" / "variants.py"
+    command = [MPIRUN, "-n", "2", sys.executable, script, "--sizes=1K", "--duration=0.005"]
+    tables = run(*command, **MPI_ENVIRONMENT).stdout.strip().split("\n\n")
+    assert [float(table.split()[-1]) > 0 for table in tables] == [True] * 6
+
+
 def test_one_wrong_element_on_one_rank_fails_the_run(run, tmp_path):
     (tmp_path / "faulty.py").write_text("""
 import dataclasses, sys
@@ -120,6 +176,11 @@ sys.exit(main())
         ("--sizes 0", "'0' is not a size"),
         ("--compare --dtype float16", "float16 is not one"),
         ("--json missing/out.json", "cannot write missing/out.json"),
+        ("--json .", "it is a directory"),
+        ("--plot out.gif", "ends in .svg, .png, .pdf"),
+        ("--transport pigeon", "transport must be one of"),
+        ("--op round_trip -n 1", "needs 2 ranks"),
+        ("--load /dev/null", "is not what `aiocoll bench --json` writes"),
     ],
 )
 def test_a_mistake_gets_one_line(run, options, complaint):

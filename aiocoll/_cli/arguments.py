@@ -1,14 +1,23 @@
-"""What the subcommands share: their error, and argument types."""
+"""What the subcommands share: their error, their launcher, and argument types."""
 
 import argparse
 import math
 from typing import TypeAlias
+
+from aiocoll._environment import Launcher, detect_launcher
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 class CommandError(Exception):
     """Something the user can put right. Shown as one line, with no traceback."""
+
+
+def own_launcher() -> Launcher | None:
+    try:
+        return detect_launcher()
+    except ValueError as error:
+        raise CommandError(str(error)) from None
 
 
 def rank_count(text: str) -> int:

@@ -3,33 +3,40 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import importlib
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 import aiocoll
-from aiocoll._cli import bench_report
-from aiocoll._cli.arguments import CommandError, Subparsers, rank_count, seconds
+from aiocoll._cli import bench_plot, bench_report
+from aiocoll._cli.arguments import CommandError, Subparsers, own_launcher, rank_count, seconds
 from aiocoll._cli.bench_measure import Measurement, measure
 from aiocoll._cli.bench_operations import OPERATIONS
 from aiocoll._cli.foreground import run_in_foreground
 from aiocoll._cli.mpirun import exec_mpirun
-from aiocoll._environment import detect_launcher
+from aiocoll._cli.trace_text import plain, show
 from aiocoll._joining.mpi import library_name
+from aiocoll._joining.routing import find_transport
+from aiocoll._options import Options
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _DEFAULT_RANKS = 2
 _STDOUT = "-"
+_STREAMS = {"stdout": 1, "stderr": 2}
+_LARGEST_SIZE = 1 << 48
 _SIZE_SHIFTS = {"": 0, "K": 10, "M": 20, "G": 30}
 _DTYPES = [
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
-    *("float16", "float32", "float64", "complex64", "complex128"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
 ]
 
 
@@ -39,18 +46,20 @@ def add_parser(subparsers: Subparsers) -> None:
         help="measure time and bandwidth",
         description="Measure an operation's time and bandwidth, and check its results. "
         "Runs under any launcher; with none, it starts its own ranks.",
+        epilog="example: aiocoll bench --compare --sizes 8,32K,16M --plot speed.svg",
     )
     add = parser.add_argument
     add("-n", dest="ranks", type=rank_count, metavar="N", help="ranks to start (default: 2)")
-    add("--op", choices=OPERATIONS, default="all_reduce", help="default: %(default)s")
+    choice = "one of %(choices)s (default: %(default)s)"
+    add("--op", choices=OPERATIONS, default="all_reduce", metavar="OP", help=choice)
     add(
         "--sizes",
-        type=_sizes,
+        type=parse_sizes,
         default="8,1K,32K,1M,16M,64M",
         help="in bytes; K, M and G are powers of 1024 (default: %(default)s)",
     )
-    add("--dtype", choices=_DTYPES, default="float32", metavar="DTYPE", help="default: %(default)s")
-    add("--transport", choices=("auto", "shm", "mpi"), default="auto", help="default: %(default)s")
+    add("--dtype", choices=_DTYPES, default="float32", metavar="DTYPE", help=choice)
+    add("--transport", default="auto", help="shm, mpi or one of your own (default: %(default)s)")
     add("--compare", action="store_true", help="measure mpi4py's blocking call too")
     add(
         "--duration",
@@ -66,48 +75,108 @@ def add_parser(subparsers: Subparsers) -> None:
         metavar="FILE",
         help="write the results to FILE, or with no FILE print them in place of the table",
     )
+    add("--plot", metavar="FILE", help="draw the results in FILE: .svg, .png or .pdf")
+    add("--load", metavar="FILE", help="measure nothing, and use the results that --json saved")
+    add("--progress", choices=_STREAMS, help=argparse.SUPPRESS)
     # Given to the ranks that this command starts, so that they can never start ranks of their own.
     add("--as-rank", action="store_true", help=argparse.SUPPRESS)
     parser.set_defaults(execute=execute)
 
 
-def _sizes(text: str) -> list[int]:
+def parse_sizes(text: str) -> list[int]:
     sizes = []
     for item in text.split(","):
         match = re.fullmatch(r"\s*(\d+)\s*(?:([KMG])I?)?B?\s*", item.upper())
         if match is None or int(match[1]) == 0:
             raise argparse.ArgumentTypeError(f"{item!r} is not a size such as 8, 32K or 16M")
         sizes.append(int(match[1]) << _SIZE_SHIFTS[match[2] or ""])
+        if sizes[-1] > _LARGEST_SIZE:
+            raise argparse.ArgumentTypeError(f"{item!r} is more than any memory holds")
     return sizes
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    if arguments.compare and arguments.dtype == "float16":
-        raise CommandError("--compare needs a dtype that every MPI has, and float16 is not one")
-    if arguments.transport == "auto":
-        arguments.transport = os.environ.get("AIOCOLL_TRANSPORT") or "auto"
+    if arguments.plot is not None:
+        bench_plot.check(arguments.plot)
+    if arguments.load is not None:
+        return _show_saved(arguments)
+    _check_measurable(arguments)
 
-    launcher = detect_launcher()
+    launcher = own_launcher()
     if launcher is None and not arguments.as_rank:
         return _start_ranks(arguments)
     size = 1 if launcher is None else launcher.size
     if arguments.ranks not in (None, size):
         raise CommandError(f"-n is {arguments.ranks}, but the launcher's job has size {size}")
+    _check_rank_count(arguments, size)
+    if launcher is None or launcher.rank == 0:  # Other hosts need not have the directory.
+        _check_destinations(arguments)
     return _run_as_rank(arguments, _mpi_world(size) if arguments.compare else None)
+
+
+def _check_measurable(arguments: argparse.Namespace) -> None:
+    if arguments.compare and arguments.dtype.endswith("float16"):
+        raise CommandError(
+            f"--compare needs a dtype that every MPI has, and {arguments.dtype} is not one"
+        )
+    if arguments.dtype == "bfloat16":
+        try:
+            importlib.import_module("ml_dtypes")  # It teaches NumPy the name.
+        except ImportError:
+            raise CommandError("bfloat16 needs ml_dtypes: pip install ml_dtypes") from None
+    try:
+        arguments.transport = Options(arguments.transport).transport
+        if arguments.transport != "auto":
+            find_transport(arguments.transport)
+    except (ValueError, aiocoll.CommunicationError) as error:
+        raise CommandError(str(error)) from None
+
+
+def _check_rank_count(arguments: argparse.Namespace, size: int) -> None:
+    if arguments.op == "round_trip" and size == 1:
+        raise CommandError("round_trip needs 2 ranks or more")
+
+
+def _check_destinations(arguments: argparse.Namespace) -> None:
+    """Now, and not once the measuring is done."""
+    for name in (arguments.json, arguments.plot):
+        if name not in (None, _STDOUT):
+            if os.path.isdir(name):
+                raise CommandError(f"cannot write {name}: it is a directory")
+            if not os.path.isdir(os.path.dirname(name) or "."):
+                raise CommandError(f"cannot write {name}: no such directory")
+
+
+def _show_saved(arguments: argparse.Namespace) -> int:
+    _check_destinations(arguments)
+    try:
+        setup, measurements = bench_report.read_document(Path(arguments.load).read_text())
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise CommandError(f"cannot read {arguments.load}: {reason}") from None
+    if arguments.json != _STDOUT:
+        rows = [bench_report.table_header(setup), *map(bench_report.table_row, measurements)]
+        footer = bench_report.table_footer(measurements)
+        if exit_code := show(rows if footer is None else [*rows, footer]):
+            return exit_code
+    return _conclude(arguments, setup, measurements)
 
 
 def _start_ranks(arguments: argparse.Namespace) -> int:
     size = arguments.ranks or _DEFAULT_RANKS
-    command = [sys.executable, "-m", "aiocoll", "bench", "--as-rank", "-n", str(size)]
-    command += [f"--{name}={getattr(arguments, name)}" for name in ("op", "dtype", "duration")]
+    _check_rank_count(arguments, size)
+    _check_destinations(arguments)
+    # -P, or a checkout in the current directory would hide the installed package.
+    command = [sys.executable, "-P", "-m", "aiocoll", "bench", "--as-rank", "-n", str(size)]
     command.append(f"--sizes={','.join(map(str, arguments.sizes))}")
-    command.append(f"--transport={arguments.transport}")
+    for name in ("op", "dtype", "duration", "transport", "json", "plot"):
+        if (value := getattr(arguments, name)) is not None:
+            command.append(f"--{name}={value}")
     if arguments.compare:
         command.append("--compare")
-    if arguments.json is not None:
-        if arguments.json != _STDOUT and not Path(arguments.json).parent.is_dir():
-            raise CommandError(f"cannot write {arguments.json}: no such directory")
-        command.append(f"--json={arguments.json}")
+    # Ranks cannot tell: their output goes through the launcher.
+    if terminals := [name for name, descriptor in _STREAMS.items() if os.isatty(descriptor)]:
+        command.append(f"--progress={terminals[0]}")
 
     if arguments.compare or arguments.transport == "mpi":
         exec_mpirun(command, size)
@@ -130,6 +199,19 @@ def _mpi_world(size: int) -> Intracomm:
     return MPI.COMM_WORLD
 
 
+@contextlib.contextmanager
+def _status_line(stream_name: str | None, text: str) -> Iterator[None]:
+    def rewrite(line: str) -> None:
+        if stream_name is not None:
+            print(f"\r\x1b[K{line}", end="", file=getattr(sys, stream_name), flush=True)
+
+    rewrite(text)
+    try:
+        yield
+    finally:
+        rewrite("")
+
+
 def _run_as_rank(arguments: argparse.Namespace, comm: Intracomm | None) -> int:
     async def main(world: aiocoll.ProcessGroup) -> int:
         mpi_library = None if comm is None else library_name()
@@ -137,46 +219,54 @@ def _run_as_rank(arguments: argparse.Namespace, comm: Intracomm | None) -> int:
             arguments.op, arguments.dtype, world.size, arguments.transport, mpi_library
         )
 
-        def show(text: str | None) -> None:
+        def tabulate(text: str | None) -> None:
             if text is not None and world.rank == 0 and arguments.json != _STDOUT:
                 print(text, flush=True)
 
-        show(bench_report.table_header(setup))
+        tabulate(bench_report.table_header(setup))
         operation, dtype = OPERATIONS[arguments.op], np.dtype(arguments.dtype)
         measurements = []
-        for nbytes in arguments.sizes:
-            measurement = await measure(world, comm, operation, dtype, nbytes, arguments.duration)
-            measurements.append(measurement)
-            show(bench_report.table_row(measurement))
-        show(bench_report.table_footer(measurements))
+        for number, nbytes in enumerate(arguments.sizes, 1):
+            size = bench_report.format_size(nbytes)
+            status = f"measuring {size} ({number} of {len(arguments.sizes)})"
+            with _status_line(arguments.progress if world.rank == 0 else None, status):
+                measurements.append(
+                    await measure(world, comm, operation, dtype, nbytes, arguments.duration)
+                )
+            tabulate(bench_report.table_row(measurements[-1]))
+        tabulate(bench_report.table_footer(measurements))
 
-        exit_code = 0 if all(measurement.correct for measurement in measurements) else 1
-        if world.rank == 0:
-            _report_wrong_results(measurements)
-            if not _write_json(arguments.json, bench_report.json_document(setup, measurements)):
-                exit_code = 1
+        exit_code = _conclude(arguments, setup, measurements) if world.rank == 0 else 0
         await world.barrier()  # mpirun ends the job at the first failure: let rank 0 report first.
-        return exit_code
+        return exit_code or int(not all(measurement.correct for measurement in measurements))
 
     try:
         return aiocoll.run(main, transport=arguments.transport)
     except (aiocoll.CommunicationError, MemoryError) as error:
-        raise CommandError(str(error)) from None
+        raise CommandError(str(error) or "there is not enough memory for that size") from None
 
 
-def _report_wrong_results(measurements: list[Measurement]) -> None:
+def _conclude(
+    arguments: argparse.Namespace, setup: bench_report.Setup, measurements: list[Measurement]
+) -> int:
+    """Write the files and return the exit code. Other ranks would take raising for a failure."""
+    complaints = []
     if wrong := [bench_report.format_size(m.nbytes) for m in measurements if not m.correct]:
-        print(f"aiocoll bench: results differ from NumPy's at {', '.join(wrong)}", file=sys.stderr)
+        complaints.append(f"results differ from NumPy's at {', '.join(wrong)}")
 
-
-def _write_json(destination: str | None, document: str) -> bool:
-    """Say whether it worked. Raising would show up on the other ranks as a peer's failure."""
-    if destination == _STDOUT:
-        print(document, flush=True)
-    elif destination is not None:
+    def save(name: str, content: bytes) -> None:
         try:
-            Path(destination).write_text(document + "\n")
+            Path(name).write_bytes(content)
         except OSError as error:
-            print(f"aiocoll bench: cannot write {destination}: {error.strerror}", file=sys.stderr)
-            return False
-    return True
+            complaints.append(f"cannot write {name}: {error.strerror}")
+
+    document = bench_report.json_document(setup, measurements)
+    if arguments.json == _STDOUT:
+        print(document, flush=True)
+    elif arguments.json is not None:
+        save(arguments.json, f"{document}\n".encode())
+    if arguments.plot is not None:
+        save(arguments.plot, bench_plot.draw(setup, measurements, arguments.plot))
+    for complaint in complaints:
+        print(f"aiocoll bench: {plain(complaint)}", file=sys.stderr)
+    return 1 if complaints else 0

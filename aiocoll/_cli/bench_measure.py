@@ -22,7 +22,7 @@ _FEWEST_BATCHES = 5
 # A prime, so that a chunk delivered to the wrong offset does not happen to look right.
 _PATTERN_LENGTH = 65521
 
-_Loop = Callable[[int], Awaitable[None]]  # Makes that many calls.
+Loop = Callable[[int], Awaitable[None]]  # Makes that many calls.
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ async def measure(
     x = np.empty_like(input_of(world.rank))
     out = x if operation.in_place else np.empty_like(expected)
 
-    loops: list[_Loop] = [partial(operation.aiocoll_loop, world, x, out)]
+    loops: list[Loop] = [partial(operation.aiocoll_loop, world, x, out)]
     if comm is not None:
 
         async def mpi_loop(calls: int) -> None:
@@ -81,7 +81,7 @@ async def measure(
     # Repeated in-place sums of anything else overflow. `fill` also gives the arrays real pages.
     x.fill(0)
     out.fill(0)
-    calls, batch_times = await _time_interleaved(world, loops, duration)
+    calls, batch_times = await time_interleaved(world, loops, duration)
 
     timings = []
     for loop, calls_per_batch, times in zip(loops, calls, batch_times, strict=True):
@@ -106,8 +106,8 @@ def _pattern(count: int, dtype: np.dtype[Any], rank: int) -> Array:
     return np.resize(values.astype(dtype), count)
 
 
-async def _time_interleaved(
-    world: ProcessGroup, loops: list[_Loop], duration: float
+async def time_interleaved(
+    world: ProcessGroup, loops: list[Loop], duration: float
 ) -> tuple[list[int], Array]:
     """Return each loop's calls per batch, and a row with the slowest rank's time for each batch."""
     batch_target = duration / _MOST_BATCHES
@@ -125,7 +125,7 @@ async def _time_interleaved(
     return calls, times
 
 
-async def _estimate_call_time(world: ProcessGroup, loop: _Loop, long_enough: float) -> float:
+async def _estimate_call_time(world: ProcessGroup, loop: Loop, long_enough: float) -> float:
     """The same on every rank, so that all make the same number of calls."""
     await loop(1)  # The first call of a size may set things up.
     calls = 1
@@ -134,7 +134,7 @@ async def _estimate_call_time(world: ProcessGroup, loop: _Loop, long_enough: flo
     return elapsed / calls
 
 
-async def _time_batch(world: ProcessGroup, loop: _Loop, calls: int) -> float:
+async def _time_batch(world: ProcessGroup, loop: Loop, calls: int) -> float:
     await world.barrier()
     if calls > 1:
         await loop(1)  # Ranks wake from a barrier at different times, which short calls would show.

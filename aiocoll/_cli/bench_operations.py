@@ -100,11 +100,47 @@ def _mpi_sendrecv(comm: Intracomm, x: Array, out: Array, calls: int) -> None:
         comm.Sendrecv(x, right, 0, out, left, 0)
 
 
+def _partner(rank: int, ranks: int) -> int | None:
+    """Ranks 0 and 1 are a pair, and so on. The last of an odd number has none."""
+    return rank ^ 1 if rank ^ 1 < ranks else None
+
+
+async def _round_trip(world: ProcessGroup, x: Array, out: Array, calls: int) -> None:
+    partner = _partner(world.rank, world.size)
+    if world.rank % 2 == 0:
+        for _ in repeat(None, calls):
+            await world.send(x, partner)
+            await world.recv(out, partner)
+    else:
+        for _ in repeat(None, calls):
+            await world.recv(out, partner)
+            await world.send(x, partner)
+
+
+def _mpi_round_trip(comm: Intracomm, x: Array, out: Array, calls: int) -> None:
+    if (partner := _partner(comm.rank, comm.size)) is None:
+        return
+    if comm.rank % 2 == 0:
+        for _ in repeat(None, calls):
+            comm.Send(x, partner, 0)
+            comm.Recv(out, partner, 0)
+    else:
+        for _ in repeat(None, calls):
+            comm.Recv(out, partner, 0)
+            comm.Send(x, partner, 0)
+
+
+def _partners_input(input_of: InputOf, rank: int, ranks: int) -> Array:
+    partner = _partner(rank, ranks)
+    return np.zeros_like(input_of(rank)) if partner is None else input_of(partner)
+
+
 def _total(input_of: InputOf, ranks: int) -> Array:
-    total = input_of(0)
+    first = input_of(0)
+    total = first.astype(np.float32) if first.dtype.name.endswith("float16") else first
     for rank in range(1, ranks):
-        total = total + input_of(rank)
-    return total
+        total = total + input_of(rank).astype(total.dtype, copy=False)
+    return total.astype(first.dtype, copy=False)  # 16-bit floats are rounded once.
 
 
 def _share(array: Array, rank: int, ranks: int) -> Array:
@@ -155,5 +191,8 @@ OPERATIONS = {
         _mpi_sendrecv,
         expected=lambda input_of, rank, n: input_of((rank - 1) % n),
         bus_factor=lambda n: 1.0,
+    ),
+    "round_trip": Operation(
+        _round_trip, _mpi_round_trip, expected=_partners_input, bus_factor=lambda n: 2.0
     ),
 }

@@ -1,11 +1,14 @@
 """The benchmark's results as a table and as JSON. Measures nothing."""
 
 import json
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from aiocoll._cli.bench_measure import Measurement, Timing
+from aiocoll._cli.trace_text import plain
 
 FORMAT_VERSION = 1
 
@@ -23,13 +26,17 @@ class Setup:
     mpi_library: str | None  # None unless MPI is measured too.
 
 
-def table_header(setup: Setup) -> str:
+def title(setup: Setup) -> str:
     ranks = "1 rank" if setup.ranks == 1 else f"{setup.ranks} ranks"
-    lines = [f"awaited {setup.op}, {setup.dtype}, {ranks}, transport {setup.transport}"]
+    return plain(f"awaited {setup.op}, {setup.dtype}, {ranks}, transport {setup.transport}")
+
+
+def table_header(setup: Setup) -> str:
+    lines = [title(setup)]
     if setup.mpi_library is None:
         lines.append(_aligned([*_COLUMNS, "check"]))
     else:
-        lines.append(f"against blocking mpi4py on {setup.mpi_library}")
+        lines.append(f"against blocking mpi4py on {plain(setup.mpi_library)}")
         lines.append(_aligned([*_COLUMNS, *_MPI_COLUMNS, "check"]))
     return "\n".join(lines)
 
@@ -74,6 +81,50 @@ def json_document(setup: Setup, measurements: Sequence[Measurement]) -> str:
         ],
     }
     return json.dumps(document, indent=2)
+
+
+def read_document(text: str) -> tuple[Setup, list[Measurement]]:
+    """The reverse of `json_document`. Raises `ValueError` for anything else."""
+    try:
+        document = json.loads(text)
+        if (version := document["format_version"]) == FORMAT_VERSION:
+            library = document["mpi_library"]
+            setup = Setup(
+                str(document["op"]),
+                str(document["dtype"]),
+                int(document["ranks"]),
+                str(document["transport"]),
+                None if library is None else str(library),
+            )
+            first, *others = (
+                Measurement(
+                    int(_positive(result["bytes"])),
+                    _read_timing(result["aiocoll"]),
+                    None if library is None else _read_timing(result["mpi"]),
+                )
+                for result in document["results"]
+            )
+            return setup, [first, *others]
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError):
+        raise ValueError("it is not what `aiocoll bench --json` writes") from None
+    raise ValueError(f"it has format version {version!r}, and this aiocoll reads {FORMAT_VERSION}")
+
+
+def _positive(number: Any) -> float:
+    if not 0 < number < math.inf:
+        raise ValueError(number)
+    return float(number)
+
+
+def _read_timing(fields: dict[str, Any]) -> Timing:
+    return Timing(
+        _positive(fields["time_us"] / 1e6),
+        float(fields["algbw_gb_per_s"]) * 1e9,
+        float(fields["busbw_gb_per_s"]) * 1e9,
+        int(fields["batches"]),
+        int(fields["calls_per_batch"]),
+        bool(fields["correct"]),
+    )
 
 
 def format_size(nbytes: int) -> str:

@@ -6,11 +6,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from aiocoll._cli import bench, run, status, trace
+from aiocoll._cli import bench, doctor, run, status, trace
 from aiocoll._cli.arguments import CommandError
+from aiocoll._cli.trace_text import plain
 
 # Each has `add_parser(subparsers)`, which sets `execute`: parsed arguments -> exit code.
-_SUBCOMMANDS = (run, bench, status, trace)
+_SUBCOMMANDS = (run, bench, doctor, status, trace)
+_NAMES = [module.__name__.rpartition(".")[2] for module in _SUBCOMMANDS]
 _USAGE_ERROR = 2
 
 
@@ -20,12 +22,15 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(_USAGE_ERROR, f"{self.prog}: error: {message}\n")
+        self.exit(_USAGE_ERROR, f"{self.prog}: error: {plain(message)}\n")
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = _Parser(
-        prog="aiocoll", description="Collective communication for asyncio."
+        prog="aiocoll",
+        description="Collective communication for asyncio.",
+        epilog="Start with `aiocoll doctor`, then `aiocoll run -n 2 job.py`. "
+        "Each command has its own --help.",
     )
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     subparsers = parser.add_subparsers(dest="subcommand", title="commands", metavar="COMMAND")
@@ -38,25 +43,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     arguments = parser.parse_args(argv)
     if arguments.version:
-        print(f"aiocoll {_installed_version()}")
+        print(f"aiocoll {doctor.installed_version()}")
         return 0
     if arguments.subcommand is None:
-        parser.error("name a command: run, bench, status, trace")
+        parser.error(f"name a command: {', '.join(_NAMES)}; --help says what each does")
 
     try:
         exit_code: int = arguments.execute(arguments)
     except CommandError as error:
-        print(f"aiocoll {arguments.subcommand}: error: {error}", file=sys.stderr)
+        message = "\n".join(map(plain, str(error).split("\n")))
+        print(f"aiocoll {arguments.subcommand}: error: {message}", file=sys.stderr)
         return _USAGE_ERROR
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return exit_code
-
-
-def _installed_version() -> str:
-    from importlib import metadata  # Slow to import, and every launch passes through this module.
-
-    try:
-        return metadata.version("aiocoll")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"

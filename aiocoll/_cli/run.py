@@ -15,6 +15,7 @@ def add_parser(subparsers: Subparsers) -> None:
         help="run a program as several ranks on this host",
         description="Run a Python program as several ranks on this host.",
         usage="%(prog)s -n N [--grace SECONDS] [--keep-going] (SCRIPT | -m MODULE) [ARGS ...]",
+        epilog="example: aiocoll run -n 4 train.py --epochs 10",
     )
     parser.add_argument(
         "-n", dest="ranks", type=rank_count, required=True, metavar="N", help="number of ranks"
