@@ -1,0 +1,92 @@
+"""NumPy and CuPy arrays alike. CuPy is never imported: whoever has its arrays has done that."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+Dtype: TypeAlias = np.dtype[Any]
+
+_NO_SETTING = contextlib.nullcontext()
+_PER_THREAD_STREAM = 2
+
+
+def module_of(x: Array, role: str = "the array") -> Any:
+    """`numpy` or `cupy`."""
+    if isinstance(x, np.ndarray):
+        if type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray):
+            raise TypeError(f"{role} would lose its mask; pass its .filled(...) or .data")
+        return np
+    cupy = sys.modules.get("cupy")
+    if cupy is not None and isinstance(x, cupy.ndarray):
+        return cupy
+    raise TypeError(f"{role} must be a NumPy or CuPy array, not {type(x).__name__}")
+
+
+def require_beside(x: Array, role: str, other: Array, other_role: str) -> None:
+    module_of(x, role)
+    here, there = _location(x), _location(other)
+    if here != there:
+        raise TypeError(f"{role} is on {here}, but {other_role} is on {there}")
+
+
+def _location(x: Array) -> str:
+    return "the host" if isinstance(x, np.ndarray) else f"device {x.device.id}"
+
+
+def kind_of(dtype: Dtype) -> str:
+    """NumPy's letter, with bfloat16 among the floats."""
+    return "f" if dtype.kind == "V" and dtype.name == "bfloat16" else dtype.kind
+
+
+def require_floats(x: Array, role: str) -> None:
+    if kind_of(x.dtype) != "f":
+        raise TypeError(f"{role} must hold floats, not {x.dtype}")
+
+
+def widened(dtype: Dtype) -> Dtype:
+    """The dtype in which to add up many of these."""
+    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype.newbyteorder("=")
+
+
+class Place(NamedTuple):
+    """Where work on an array goes. CuPy's current device and stream belong to the thread, which
+    other tasks use in between, so a call notes them once and restores them for each step."""
+
+    xp: Any
+    device: int | None = None
+    stream: Any = None
+
+    @classmethod
+    def of(cls, x: Array, role: str = "the array") -> "Place":
+        xp = module_of(x, role)
+        if xp is np:
+            return HOST
+        return cls(xp, x.device.id, xp.cuda.get_current_stream(x.device.id))
+
+    def for_any_thread(self) -> "Place":
+        """The per-thread stream is another one in each thread, and all wait for the null stream."""
+        if self.stream is not None and self.stream.ptr == _PER_THREAD_STREAM:
+            return self._replace(stream=self.xp.cuda.Stream.null)
+        return self
+
+    def entered(self) -> contextlib.AbstractContextManager[None]:
+        """Never await inside."""
+        return _NO_SETTING if self.stream is None else self._on_device()
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        # Leaving `with stream` would forget a stream that the caller chose with `use`.
+        with self.xp.cuda.Device(self.device):
+            previous = self.xp.cuda.get_current_stream()
+            self.stream.use()
+            try:
+                yield
+            finally:
+                previous.use()
+
+
+HOST = Place(np)

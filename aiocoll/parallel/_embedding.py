@@ -1,0 +1,139 @@
+"""A table of token vectors, split by token."""
+
+from typing import Any, Self
+
+from aiocoll import ProcessGroup
+from aiocoll.parallel._arrays import HOST, Array, widened
+from aiocoll.parallel._layer import (
+    Layer,
+    check_parameters,
+    cut,
+    join_sequence,
+    share,
+    vocabulary_share,
+)
+from aiocoll.parallel._linear import ColumnParallelLinear
+from aiocoll.parallel._passes import COST_OF_ELEMENT, Pass, Result, Steps
+from aiocoll.parallel._tokens import locate, require_known, require_tokens
+
+_COST_OF_SCATTERING = 16 * COST_OF_ELEMENT
+
+
+class VocabParallelEmbedding(Layer):
+    """Each rank holds the vectors of the tokens in `vocab_range`. `weight` is this rank's shard."""
+
+    __module__ = "aiocoll.parallel"
+
+    def __init__(
+        self, group: ProcessGroup, weight: Array, *, vocab_size: int, **switches: bool
+    ) -> None:
+        super().__init__(group, weight, None, **switches)
+        self.vocab_size = vocab_size
+        self._held = vocabulary_share(vocab_size, group, weight.shape[0])
+
+    @classmethod
+    def from_full(
+        cls, group: ProcessGroup, weight: Array, bias: None = None, **options: bool
+    ) -> Self:
+        """Copies this rank's rows of a whole `[vocabulary, features]` table."""
+        if bias is not None:
+            raise ValueError("an embedding has no bias")
+        check_parameters(weight, None)
+        rows = share(weight.shape[0], group.size, group.rank)
+        return cls(group, cut(weight, rows), vocab_size=weight.shape[0], **options)
+
+    @property
+    def vocab_range(self) -> range:
+        return range(self._held.start, self._held.stop)
+
+    def tied_output(self, **options: bool) -> ColumnParallelLinear:
+        """The layer that turns features into logits with this one's weight and gradient."""
+        return _TiedOutput(self, options)
+
+    def forward(self, x: Array, *, name: str | None = None) -> Result[Array]:
+        """Await it for the vector of each token in `x`, along a new last axis."""
+        call = Pass(self.group, name, self.weight)
+        return call.run(self._forward(call, x))
+
+    def backward(self, x: Array, dy: Array, *, name: str | None = None) -> Result[None]:
+        """Await it to add to `weight_grad`. Tokens have no gradient, so it gives None."""
+        call = Pass(self.group, name, self.weight)
+        return call.run(self._backward(call, x, dy))
+
+    def _check_tokens(self, call: Pass, x: Array) -> Steps[tuple[int, ...]]:
+        """Gives the leading axes of this rank's output."""
+        require_tokens(x, "x", self.weight, "the weight")
+        yield from require_known(call, x, "x", self.vocab_size)
+        return self._own_sequence(x.shape)
+
+    def _forward(self, call: Pass, x: Array) -> Steps[Array]:
+        with call.checking():
+            yield from self._check_tokens(call, x)
+        shape = (*x.shape, self.weight.shape[1])
+
+        def look_up() -> Array:
+            if not self.vocab_range:
+                return call.xp.zeros(shape, self.weight.dtype)
+            is_here, places = locate(call, x, self._held)
+            zero = call.xp.zeros((), self.weight.dtype)
+            return call.xp.where(is_here[:, None], self.weight[places], zero).reshape(shape)
+
+        partial_y = yield from call.compute(x.size * shape[-1] * 2 * COST_OF_ELEMENT, look_up)
+        return (yield call.start(self._sum, partial_y))
+
+    def _backward(self, call: Pass, x: Array, dy: Array) -> Steps[None]:
+        with call.checking(communicates=self.sequence_parallel):
+            leading = yield from self._check_tokens(call, x)
+            self._check(dy, "dy", self.weight.shape[1], leading)
+        if self.sequence_parallel:
+            dy = join_sequence((yield call.start(self.group.all_gather, dy)))
+        else:
+            dy = yield from self._identity(call, dy)
+        if x.size and self.vocab_range:
+            yield from call.compute(dy.size * _COST_OF_SCATTERING, self._add_rows, call, x, dy)
+
+    def _add_rows(self, call: Pass, x: Array, dy: Array) -> None:
+        xp, total = call.xp, self.weight_grad
+        is_here, places = locate(call, x, self._held)
+        if call.place is HOST:
+            places, rows = places[is_here], dy[is_here.reshape(x.shape)]
+        else:  # Selecting would wait for the device, so the other tokens add zeros to row 0.
+            zero = xp.zeros((), dy.dtype)
+            rows = xp.where(is_here.reshape(*x.shape, 1), dy, zero).reshape(x.size, dy.shape[-1])
+        working = widened(total.dtype)
+        rows = rows.astype(working, copy=False)
+        if total.dtype == working:
+            with self._gradients.changing(call.place):
+                xp.add.at(total, places, rows)
+        else:  # Added one at a time in 16 bits, a frequent token's rows would soon be lost.
+            term = xp.zeros(total.shape, working)
+            xp.add.at(term, places, rows)
+            with self._gradients.changing(call.place):
+                xp.add(total, term, out=total, casting="unsafe")
+
+
+class _TiedOutput(ColumnParallelLinear):
+    """Its weight and gradient are the embedding's, transposed, even after they are replaced."""
+
+    def __init__(self, embedding: VocabParallelEmbedding, options: dict[str, Any]) -> None:
+        self._embedding = embedding
+        group, weight = embedding.group, embedding.weight
+        super().__init__(group, weight.T, vocab_size=embedding.vocab_size, **options)
+        embedding.weight = weight  # The setter has put an equal view in its place.
+        self._gradients = embedding._gradients
+
+    @property
+    def weight(self) -> Array:
+        return self._embedding.weight.T
+
+    @weight.setter
+    def weight(self, weight: Array) -> None:
+        self._embedding.weight = weight.T
+
+    @property
+    def weight_grad(self) -> Array:
+        return self._embedding.weight_grad.T
+
+    @weight_grad.setter
+    def weight_grad(self, total: Array | None) -> None:
+        self._embedding.weight_grad = None if total is None else total.T

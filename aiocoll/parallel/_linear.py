@@ -1,0 +1,197 @@
+"""`y = x @ weight + bias`, with the weight split by columns or by rows."""
+
+import functools
+from typing import Any, Self
+
+from aiocoll import ProcessGroup
+from aiocoll.parallel._arrays import Array, widened
+from aiocoll.parallel._layer import (
+    Layer,
+    check_parameters,
+    cut,
+    even_share,
+    join_sequence,
+    share,
+    vocabulary_share,
+)
+from aiocoll.parallel._passes import COST_OF_ELEMENT, Pass, Pending, Result, Steps
+from aiocoll.parallel._products import add_into, add_product, cost_of_product, product
+
+
+class _Linear(Layer):
+    def forward(self, x: Array, *, name: str | None = None) -> Result[Array]:
+        """Await it for y. Calls that run at the same time need different names."""
+        call = Pass(self.group, name, self.weight)
+        return call.run(self._forward(call, x))
+
+    def backward(self, x: Array, dy: Array, *, name: str | None = None) -> Result[Array]:
+        """Await it for dx. It adds to `weight_grad` and `bias_grad`. `x` is what `forward` got."""
+        call = Pass(self.group, name, self.weight)
+        return call.run(self._backward(call, x, dy))
+
+    def _forward(self, call: Pass, x: Array) -> Steps[Array]:
+        raise NotImplementedError
+
+    def _backward(self, call: Pass, x: Array, dy: Array) -> Steps[Array]:
+        raise NotImplementedError
+
+    def _multiply(
+        self, call: Pass, x: Array, weight: Array, bias: Array | None = None
+    ) -> Steps[Array]:
+        return call.compute(cost_of_product(x, weight), product, x, weight, bias)
+
+    def _begin(self, call: Pass, collective: Any, x: Array) -> Steps[Pending]:
+        """Starts a collective that the next steps hide, or finishes it if they are not to."""
+        if self.async_allreduce:
+            return call.start(collective, x)
+        finished = call.in_line(collective, x)
+        yield finished
+        return finished
+
+    def _add_gradients(self, call: Pass, x: Array, dy: Array) -> Steps[None]:
+        adding = functools.partial(self._gradients.changing, call.place)
+
+        def add() -> None:
+            add_product(self.weight_grad, x, dy, in_tiles=self.fused_grad_add, adding=adding)
+            if (total := self.bias_grad) is not None:
+                term = dy.sum(axis=tuple(range(dy.ndim - 1)), dtype=widened(total.dtype))
+                with adding():
+                    add_into(total, term)
+
+        cost = cost_of_product(x, self.weight) + self.weight.size * COST_OF_ELEMENT
+        return call.compute(cost, add)
+
+    def _join_features(self, call: Pass, stack: Array, total: int) -> Steps[Array]:
+        """From what all_gather gives, where a rank with fewer features has padded them."""
+        shares = (share(total, len(stack), rank) for rank in range(len(stack)))
+        parts = [stack[rank, ..., : own.stop - own.start] for rank, own in enumerate(shares)]
+        return call.compute(stack.size * COST_OF_ELEMENT, call.xp.concatenate, parts, -1)
+
+
+class ColumnParallelLinear(_Linear):
+    """Each rank holds some of the output features. `weight` and `bias` are this rank's shards.
+
+    With `vocab_size`, the outputs are that many tokens, which need not divide among the ranks.
+    """
+
+    __module__ = "aiocoll.parallel"
+
+    def __init__(
+        self,
+        group: ProcessGroup,
+        weight: Array,
+        bias: Array | None = None,
+        *,
+        gather_output: bool = True,
+        vocab_size: int | None = None,
+        **switches: bool,
+    ) -> None:
+        super().__init__(group, weight, bias, **switches)
+        self.gather_output = gather_output
+        self._outputs = weight.shape[1] * group.size if vocab_size is None else vocab_size
+        self._columns = vocabulary_share(self._outputs, group, weight.shape[1])
+
+    @classmethod
+    def from_full(
+        cls, group: ProcessGroup, weight: Array, bias: Array | None = None, **options: Any
+    ) -> Self:
+        """Copies this rank's columns of a whole `[in, out]` weight, and of its bias."""
+        check_parameters(weight, bias)
+        outputs, vocab_size = weight.shape[1], options.get("vocab_size")
+        if vocab_size is None:
+            even_share(outputs, group, "output features", "; for a vocabulary, pass vocab_size")
+        elif vocab_size != outputs:
+            raise ValueError(f"vocab_size is {vocab_size!r}, but the weight has {outputs} outputs")
+        columns = share(outputs, group.size, group.rank)
+        return cls(group, cut(weight, (..., columns)), cut(bias, columns), **options)
+
+    def _forward(self, call: Pass, x: Array) -> Steps[Array]:
+        with call.checking(communicates=self.sequence_parallel or self.gather_output):
+            self._check(x, "x", self.weight.shape[0])
+            self._whole_sequence(x.shape[:-1])
+        if self.sequence_parallel:
+            x = join_sequence((yield call.start(self.group.all_gather, x)))
+        else:
+            x = yield from self._identity(call, x)
+        y = yield from self._multiply(call, x, self.weight, self.bias)
+        if not self.gather_output:
+            return y
+        if y.shape[-1] < (widest := -(-self._outputs // self.group.size)):
+            padded = [y, call.xp.zeros((*y.shape[:-1], widest - y.shape[-1]), y.dtype)]
+            y = yield from call.compute(y.size * COST_OF_ELEMENT, call.xp.concatenate, padded, -1)
+        stack = yield call.start(self.group.all_gather, y)
+        return (yield from self._join_features(call, stack, self._outputs))
+
+    def _backward(self, call: Pass, x: Array, dy: Array) -> Steps[Array]:
+        with call.checking():
+            self._check(x, "x", self.weight.shape[0])
+            outputs = self._outputs if self.gather_output else self.weight.shape[1]
+            self._check(dy, "dy", outputs, self._whole_sequence(x.shape[:-1]))
+        if self.gather_output:
+            dy = dy[..., self._columns]
+        if self.sequence_parallel:
+            gathering = yield from self._begin(call, self.group.all_gather, x)
+        partial_dx = yield from self._multiply(call, dy, self.weight.T)
+        if self.sequence_parallel:
+            x = join_sequence((yield gathering))
+        summing = yield from self._begin(call, self._sum, partial_dx)
+        yield from self._add_gradients(call, x, dy)
+        return (yield summing)
+
+
+class RowParallelLinear(_Linear):
+    """Each rank holds some of the input features. `weight` is this rank's shard, and `bias` is
+    whole and the same on every rank."""
+
+    __module__ = "aiocoll.parallel"
+
+    def __init__(
+        self,
+        group: ProcessGroup,
+        weight: Array,
+        bias: Array | None = None,
+        *,
+        input_is_parallel: bool = False,
+        **switches: bool,
+    ) -> None:
+        super().__init__(group, weight, bias, **switches)
+        self.input_is_parallel = input_is_parallel
+        self._inputs = weight.shape[0] * group.size
+        self._rows = share(self._inputs, group.size, group.rank)
+
+    @classmethod
+    def from_full(
+        cls, group: ProcessGroup, weight: Array, bias: Array | None = None, **options: Any
+    ) -> Self:
+        """Copies this rank's rows of a whole `[in, out]` weight, and all of its bias."""
+        check_parameters(weight, bias)
+        rows = even_share(weight.shape[0], group, "input features")
+        return cls(group, cut(weight, rows), cut(bias, ...), **options)
+
+    def _own_features(self, x: Array) -> Array:
+        self._check(x, "x", self.weight.shape[0] if self.input_is_parallel else self._inputs)
+        return x if self.input_is_parallel else x[..., self._rows]
+
+    def _forward(self, call: Pass, x: Array) -> Steps[Array]:
+        with call.checking():
+            x = self._own_features(x)
+            self._own_sequence(x.shape[:-1])
+        bias = self.bias if self.group.rank == 0 else None  # The sum must have it once.
+        partial_y = yield from self._multiply(call, x, self.weight, bias)
+        return (yield call.start(self._sum, partial_y))
+
+    def _backward(self, call: Pass, x: Array, dy: Array) -> Steps[Array]:
+        with call.checking(communicates=self.sequence_parallel or not self.input_is_parallel):
+            x = self._own_features(x)
+            self._check(dy, "dy", self.weight.shape[1], self._own_sequence(x.shape[:-1]))
+        if self.sequence_parallel:
+            dy = join_sequence((yield call.start(self.group.all_gather, dy)))
+        else:
+            dy = yield from self._identity(call, dy)
+        dx = yield from self._multiply(call, dy, self.weight.T)
+        if self.input_is_parallel:
+            yield from self._add_gradients(call, x, dy)
+            return dx
+        gathering = yield from self._begin(call, self.group.all_gather, dx)
+        yield from self._add_gradients(call, x, dy)
+        return (yield from self._join_features(call, (yield gathering), self._inputs))

@@ -1,0 +1,78 @@
+"""A group's ranks laid out on named axes."""
+
+import math
+import operator
+from collections.abc import Iterator, Mapping
+
+from aiocoll import ProcessGroup, Work
+from aiocoll.parallel._together import Agreement, after_all, refusal_takes_its_turn
+
+
+class Mesh(Mapping[str, ProcessGroup]):
+    """This rank's group along each axis, as `mesh["tp"]` or `mesh.tp`.
+
+    Its rank in that group is its position on the axis.
+    """
+
+    __module__ = "aiocoll.parallel"
+
+    def __init__(self, groups: Mapping[str, ProcessGroup]) -> None:
+        self._groups = dict(groups)
+
+    def __getitem__(self, axis: str) -> ProcessGroup:
+        return self._groups[axis]
+
+    def __getattr__(self, axis: str) -> ProcessGroup:
+        groups: dict[str, ProcessGroup] = vars(self).get("_groups", {})
+        if axis not in groups:
+            raise AttributeError(f"this mesh has no axis {axis!r}, only {', '.join(groups)}")
+        return groups[axis]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._groups)
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __repr__(self) -> str:
+        axes = (f"{axis} {group.rank} of {group.size}" for axis, group in self._groups.items())
+        return f"<Mesh {', '.join(axes)}>"
+
+
+def mesh(group: ProcessGroup, /, **axes: int) -> Work[Mesh]:
+    """Collective. Ranks fill the axes in C order, so neighbours share a group along the last one.
+
+    One length may be -1, for whatever the others leave.
+    """
+    with refusal_takes_its_turn(group):
+        lengths = _lengths(axes, group.size)
+    agreement = Agreement(group, lengths)
+    splits, stride = {}, group.size
+    for axis, length in lengths.items():
+        stride //= length
+        position = group.rank // stride % length
+        splits[axis] = group.split(group.rank - position * stride, position, sync_op=False)
+
+    def finish() -> Mesh:
+        agreement.require(f"mesh({_spelled(lengths)})", "Give all the same axes in the same order.")
+        return Mesh({axis: own for axis, split in splits.items() if (own := split.result())})
+
+    return after_all(group, [agreement.work, *splits.values()], finish)
+
+
+def _spelled(axes: Mapping[str, int]) -> str:
+    return ", ".join(f"{axis}={length}" for axis, length in axes.items())
+
+
+def _lengths(axes: Mapping[str, int], size: int) -> dict[str, int]:
+    if not axes:
+        raise TypeError("mesh needs the length of each axis, as in mesh(world, dp=2, tp=2)")
+    lengths = {axis: operator.index(length) for axis, length in axes.items()}
+    unknown = [axis for axis, length in lengths.items() if length < 1]
+    if len(unknown) > 1 or any(lengths[axis] != -1 for axis in unknown):
+        raise ValueError(f"lengths must be positive, or -1 for one axis; not {_spelled(axes)}")
+    for axis in unknown:
+        lengths[axis] = size // -math.prod(lengths.values())
+    if math.prod(lengths.values()) != size:
+        raise ValueError(f"{size} ranks do not fill a mesh of {_spelled(axes)}")
+    return lengths

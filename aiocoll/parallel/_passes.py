@@ -1,0 +1,115 @@
+"""One forward or backward pass through a layer.
+
+A pass is a generator that yields what it waits for. Unlike a coroutine, it can be given the
+caller's CUDA stream for each step, and be carried on by another task when the caller is cancelled.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import threading
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import Future
+from typing import Any, TypeAlias, TypeVar
+
+from aiocoll import ProcessGroup, Work
+from aiocoll.parallel._arrays import HOST, Array, Place
+from aiocoll.parallel._together import refusal_takes_its_turn
+
+T = TypeVar("T")
+Pending: TypeAlias = "Work[Any] | asyncio.Future[Any]"
+Steps: TypeAlias = Generator[Pending, Any, T]
+Result: TypeAlias = Coroutine[Any, Any, T]
+
+# Costs count the multiply-adds of a large float32 product that take as long.
+COST_OF_ELEMENT = 32  # To read one, do something simple and write it.
+_LONGEST_ON_LOOP = 1 << 25  # About a millisecond. A trip to a thread takes a tenth of that.
+
+_logger = logging.getLogger("aiocoll")
+_orphans: set[asyncio.Task[Any]] = set()  # A loop holds its tasks only weakly.
+
+
+class Pass:
+    def __init__(self, group: ProcessGroup, name: str | None, like: Array) -> None:
+        self._group, self._name = group, name
+        try:
+            self.place = Place.of(like)
+        except TypeError:
+            self.place = HOST  # The first step refuses it, and tells the other ranks.
+        self.xp = self.place.xp
+
+    def checking(self, *, communicates: bool = True) -> contextlib.AbstractContextManager[None]:
+        if communicates:
+            return refusal_takes_its_turn(self._group, self._name)
+        return contextlib.nullcontext()
+
+    def start(self, collective: Callable[..., Work[Any]], x: Array) -> Work[Any]:
+        return collective(x, sync_op=False, name=self._name, stream=self.place.stream)
+
+    def in_line(self, collective: Callable[..., Work[Any]], x: Array) -> "asyncio.Future[Any]":
+        """Runs it on the calculation stream, so that nothing overlaps it."""
+
+        def call(stream: Any) -> Array:
+            return collective(x, use_calc_stream=True, name=self._name, stream=stream).wait()
+
+        return self._in_own_thread(call)
+
+    def compute(self, cost: int, function: Callable[..., T], *arguments: Any) -> Steps[T]:
+        """Off the loop if it is long. On a device, the call only queues the work."""
+        if cost < _LONGEST_ON_LOOP or self.place is not HOST:
+            return function(*arguments)
+        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+        result: T = yield loop.run_in_executor(None, context.run, function, *arguments)
+        return result
+
+    def copy(self, x: Array) -> Steps[Array]:
+        return self.compute(x.size * COST_OF_ELEMENT, x.copy)
+
+    def read(self, x: Array) -> Steps[Any]:
+        """As Python numbers. Reading from a device waits for its stream."""
+        if self.place is HOST:
+            return x.tolist()
+        return (yield self._in_own_thread(lambda _stream: x.get().tolist()))
+
+    def _in_own_thread(self, function: Callable[[Any], Any]) -> "asyncio.Future[Any]":
+        """For a call that blocks. In a pool, it could hold up the one that a peer waits for."""
+        outcome: Future[Any] = Future()
+        outcome.set_running_or_notify_cancel()
+        place = self.place.for_any_thread()
+
+        def run() -> None:
+            try:
+                with place.entered():
+                    outcome.set_result(function(place.stream))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, name="aiocoll layer", daemon=True).start()
+        return asyncio.wrap_future(outcome)
+
+    async def run(self, steps: Steps[T], pending: "Pending | None" = None) -> T:
+        is_orphan = pending is not None
+        try:
+            while True:
+                if isinstance(pending, asyncio.Future):
+                    value = await asyncio.shield(pending)
+                else:
+                    value = None if pending is None else await pending
+                with self.place.entered():
+                    pending = steps.send(value)
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+        except asyncio.CancelledError:
+            if not is_orphan:  # The other ranks count on the rest of its collectives.
+                orphan = asyncio.ensure_future(self.run(steps, pending))
+                _orphans.add(orphan)
+                orphan.add_done_callback(_bury)
+            raise
+
+
+def _bury(orphan: asyncio.Task[Any]) -> None:
+    _orphans.discard(orphan)
+    if not orphan.cancelled() and orphan.exception() is not None:
+        _logger.warning("a layer's call failed after it was cancelled: %s", orphan.exception())
