@@ -3,9 +3,9 @@
     mpirun -n 2 python examples/train_digits.py
     aiocoll run -n 3 examples/train_digits.py
 
-Each rank takes a share of every batch. A layer's gradient is summed across the ranks while the
-backward pass goes on through the layers below it. At the end rank 0 trains the same network
-alone, to show that sharing the work did not change the result.
+Each rank takes a share of every batch. `GradientBuckets` sums the upper layers' gradients across
+the ranks while the backward pass goes on through the layer below. At the end rank 0 trains the
+same network alone, to show that sharing the work did not change the result.
 """
 
 import sys
@@ -15,11 +15,13 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 import aiocoll
+from aiocoll.parallel import GradientBuckets
 
 LAYER_WIDTHS = (64, 128, 64, 10)
 EPOCHS = 20
 BATCH_SIZE = 64
 LEARNING_RATE = 0.2
+BUCKET_BYTES = 68 * 1024  # The two upper layers fill one. The default would hold the whole network.
 HELD_OUT = 360
 REQUIRED_ACCURACY = 0.95
 ROUNDING = 1e-9
@@ -81,16 +83,16 @@ async def train_together(world, images, labels, held_out):
     for layer in network:
         await world.broadcast(layer, src=0)  # Everyone starts from rank 0's weights.
 
+    # Shares may be uneven, so gradients are summed and then divided by the whole batch.
+    buckets = GradientBuckets(world, op="sum", bucket_bytes=BUCKET_BYTES)
     for epoch in range(1, EPOCHS + 1):
         for batch in batches(len(images), epoch):
-            # Shares may be uneven, so gradients are summed and then divided by the whole batch.
-            mine = batch[world.rank :: world.size]
-            # Each all_reduce starts at once, and runs while the next gradient is computed.
-            pending = [
-                world.all_reduce(gradient, sync_op=False)
-                for gradient in backward(network, images[mine], labels[mine])
-            ]
-            descend(network, [await work for work in pending], len(batch))
+            mine, gradients = batch[world.rank :: world.size], []
+            for gradient in backward(network, images[mine], labels[mine]):
+                buckets.add(gradient)  # A full bucket travels while the next gradient is computed.
+                gradients.append(gradient)
+            await buckets.flush()
+            descend(network, gradients, len(batch))
         if world.rank == 0:
             score = accuracy(network, *held_out)
             print(f"epoch {epoch:2}/{EPOCHS}  held-out accuracy {score:.1%}", flush=True)

@@ -55,7 +55,7 @@ def test_it_learns_and_matches_training_alone(launcher, ranks, tmp_path):
 
 def test_it_fails_when_a_rank_contributes_nothing(tmp_path):
     source = EXAMPLE.read_text()
-    faulty = source.replace("all_reduce(gradient,", "all_reduce(gradient * (world.rank == 0),")
+    faulty = source.replace("add(gradient)", "add(gradient := gradient * (world.rank == 0))")
     assert faulty != source
     (tmp_path / "faulty.py").write_text(faulty)
     result = run([*AIOCOLL_RUN, "-n", "2", "faulty.py"], tmp_path)
