@@ -1,12 +1,29 @@
-# Every target sets up what it needs, in a virtual environment for each MPI library.
+# Every target sets up what it needs. The modules are compiled once, in place, and then installed
+# into a virtual environment for each MPI library.
 PYTHON ?= python3
 MPI ?= mpich
-# More packages for the test environment. Tests of torch tensors are skipped without torch.
+# More packages for the MPICH environment. Tests that need torch, say, are skipped without it.
 WITH ?=
+# How many steps run side by side. The tests sleep a lot, so it pays to have more than cores.
+JOBS ?= 3
+# The two ends of the supported range, for test-install.
+OLDEST_PYTHON ?= $(PYTHON)
+NEWEST_PYTHON ?= $(PYTHON)
 
 VENV := .venv-$(MPI)
 SOURCES := pyproject.toml setup.py \
 	$(shell find aiocoll transports -name '*.p[xy][dix]' ! -name '*.pyi' -o -name '*.[ch]')
+SUITES := test-host test-mpich test-openmpi test-huge
+
+SHELL := bash
+.SHELLFLAGS := -e -o pipefail -c
+SIDE_BY_SIDE = --jobs=$(JOBS) --keep-going --no-print-directory
+# Steps that run side by side put their name before each line.
+LABELLED = 2>&1 | sed --unbuffered 's/^/[$@] /'
+INSTALL = flock $(@D)/lock $(@D)/bin/pip install --quiet --no-compile --disable-pip-version-check
+PYTEST = bin/pytest -q -o cache_dir=.pytest_cache/$@ --durations=5
+PRINT_BUILD_REQUIREMENTS = import sys, tomllib; \
+	print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")
 
 # Open MPI refuses root, the usual user in a container, and more ranks than cores.
 export OMPI_ALLOW_RUN_AS_ROOT := 1
@@ -16,45 +33,92 @@ export OPENBLAS_NUM_THREADS := 1
 # The tests start hundreds of processes, and each would otherwise compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench faults sanitize clean
+.PHONY: demo test check $(SUITES) test-install test-gpu lint bench faults sanitize dist clean \
+	environments .venv-mpich/with
 .SECONDARY:
 
 demo: $(VENV)/installed
 	$(VENV)/bin/mpirun -n 2 $(VENV)/bin/python examples/train_digits.py
 
-# Everything under MPICH; then all that involves MPI again, under Open MPI.
-test: .venv-mpich/tools .venv-openmpi/tools
-	$(if $(WITH),.venv-mpich/bin/pip install --quiet --no-compile $(WITH))
-	.venv-mpich/bin/pytest
-	.venv-openmpi/bin/pytest -m mpi
+test:
+	@$(MAKE) $(SIDE_BY_SIDE) $(SUITES)
 
-lint: $(VENV)/tools
-	$(VENV)/bin/ruff check
-	$(VENV)/bin/ruff format --check
-	PATH=$(VENV)/bin:$$PATH cython-lint $(filter %.pyx %.pxd %.pxi,$(SOURCES))
-	$(VENV)/bin/mypy aiocoll transports
+# All that CI does. The longest steps come first.
+check:
+	@$(MAKE) $(SIDE_BY_SIDE) $(SUITES) test-install lint
 
-bench: $(VENV)/installed
+# Both, for every suite: some tests set one MPI's launcher against the other's library.
+environments: $(foreach mpi,mpich openmpi,.venv-$(mpi)/installed .venv-$(mpi)/tools) .venv-mpich/with
+
+.venv-mpich/with: .venv-mpich/pyvenv.cfg
+	$(if $(WITH),$(INSTALL) $(WITH))
+
+test-host: environments
+	@.venv-mpich/$(PYTEST) -m 'not mpi' --ignore tests/test_huge.py $(LABELLED)
+
+test-mpich test-openmpi: test-%: environments
+	@.venv-$*/$(PYTEST) -m mpi --ignore tests/test_huge.py $(LABELLED)
+
+# One after the other, because each takes 12 GiB.
+test-huge: environments
+	@.venv-mpich/$(PYTEST) tests/test_huge.py $(LABELLED)
+	@.venv-openmpi/$(PYTEST) -m mpi tests/test_huge.py $(LABELLED)
+
+test-install: .venv-build/tools
+	@.venv-build/bin/python tests/install.py --oldest $(OLDEST_PYTHON) --newest $(NEWEST_PYTHON) \
+		$(LABELLED)
+
+# On a machine with a GPU. It needs no MPI.
+test-gpu:
+	tests/gpu/run
+
+lint: .venv-mpich/installed .venv-mpich/tools .venv-mpich/with
+	@.venv-mpich/bin/ruff check $(LABELLED)
+	@.venv-mpich/bin/ruff format --check $(LABELLED)
+	@PATH=.venv-mpich/bin:$$PATH cython-lint $(filter %.pyx %.pxd %.pxi,$(SOURCES)) $(LABELLED)
+	@.venv-mpich/bin/mypy aiocoll transports $(LABELLED)
+
+bench: $(VENV)/installed $(VENV)/tools
 	$(VENV)/bin/aiocoll bench --compare
+	$(VENV)/bin/mpirun -n 2 $(VENV)/bin/python benchmarks/variants.py
 	$(VENV)/bin/aiocoll run -n 2 benchmarks/responsiveness.py
 	$(VENV)/bin/aiocoll run -n 2 benchmarks/endurance.py
 
 faults: $(VENV)/installed
 	$(VENV)/bin/python tests/faults/drive.py --faults 1000
 
-sanitize: $(VENV)/tools
+sanitize: $(VENV)/installed $(VENV)/tools
 	tests/sanitize address $(VENV)
 	tests/sanitize thread $(VENV)
 
+# An sdist, and a wheel for this machine that is built from it.
+dist: .venv-build/tools
+	.venv-build/bin/python -m build
+
 clean:
-	rm -rf .venv-* build *.egg-info
+	rm -rf .venv-* build dist *.egg-info
 	find aiocoll transports -name '*.so' -delete
 
-.venv-%/installed: $(SOURCES)
-	test -x .venv-$*/bin/pip || $(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install --quiet --no-compile --editable '.[$*,examples]'
+.venv-%/pyvenv.cfg:
+	$(PYTHON) -m venv $(@D)
+
+.venv-build/tools: .venv-build/pyvenv.cfg pyproject.toml
+	$(@D)/bin/python -c '$(PRINT_BUILD_REQUIREMENTS)' < pyproject.toml > $(@D)/requirements.txt
+	$(INSTALL) --upgrade pip build --requirement $(@D)/requirements.txt
 	touch $@
 
-.venv-%/tools: .venv-%/installed requirements-dev.txt
-	.venv-$*/bin/pip install --quiet --no-compile --requirement requirements-dev.txt
+# What `pip install --editable` would build, once for all the environments.
+build/editable/built: .venv-build/tools $(SOURCES)
+	rm -rf $(@D) && mkdir -p $(@D)
+	.venv-build/bin/python -c 'from setuptools import build_meta; build_meta.build_editable("$(@D)")' \
+		> $(@D)/log 2>&1 || { cat $(@D)/log; exit 1; }
+	touch $@
+
+.venv-%/installed: .venv-%/pyvenv.cfg build/editable/built
+	$(INSTALL) --force-reinstall --no-deps build/editable/*.whl
+	$(INSTALL) "$$(echo build/editable/*.whl)[$*,examples]"
+	touch $@
+
+.venv-mpich/tools .venv-openmpi/tools: .venv-%/tools: .venv-%/pyvenv.cfg requirements-dev.txt
+	$(INSTALL) --requirement requirements-dev.txt
 	touch $@

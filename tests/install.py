@@ -1,0 +1,166 @@
+"""Installs aiocoll in each way that users do, into empty environments that have no MPI.
+
+    make test-install OLDEST_PYTHON=python3.11 NEWEST_PYTHON=python3.15
+
+| Installed from | Python | NumPy  |
+| git+file://    | oldest | newest |
+| a wheel        | oldest | oldest |
+| an sdist       | newest | newest |
+
+The commands are tried in each, and a part of the test suite runs in the last two.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BEGAN = time.monotonic()
+DEADLINE = 600
+TESTS = ["test_conformance.py", "test_data.py", "test_work.py"]
+TEST_PACKAGES = ["pytest", "pytest-asyncio", "hypothesis", "ml_dtypes", "uvloop"]
+JOB = """
+import sys, numpy as np, aiocoll
+async def main(world):
+    x = await world.all_reduce(np.full(300_000, world.rank + 1))
+    print(set(x.tolist()), aiocoll.__file__.startswith(sys.prefix), "mpi4py" in sys.modules)
+aiocoll.run(main)
+"""
+
+
+def run(*command, cwd, **environment):
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    finished = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env=inherited | environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE,
+    )
+    if finished.returncode:
+        sys.exit(f"{finished.stdout}{finished.stderr}failed: {' '.join(finished.args)}")
+    return finished.stdout
+
+
+def expect(found, wanted, what):
+    if found != wanted:
+        sys.exit(f"{what}: expected {wanted!r}, but found {found!r}")
+
+
+def snapshot(source):
+    """A repository of the working tree, uncommitted changes included. Returns its commit."""
+    listing = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in listing.split("\0"):
+        if (ROOT / name).is_file():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, source / name)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "."]):
+        run(*git, *command, cwd=source)
+    return run("git", "rev-parse", "HEAD", cwd=source).strip()
+
+
+def oldest_numpy():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (least,) = (each for each in project["dependencies"] if each.startswith("numpy>="))
+    return least.replace(">=", "==")
+
+
+def check_wheel(wheel, source):
+    """It has every module and stub of the source, a build for each stub, and nothing else."""
+    wanted = {"aiocoll/py.typed"}
+    for directory, package in (("aiocoll", "aiocoll"), ("transports", "aiocoll/transports")):
+        for pattern in ("*.py", "*.pyi"):
+            files = (source / directory).rglob(pattern)
+            wanted |= {f"{package}/{file.relative_to(source / directory)}" for file in files}
+    wanted |= {name.removesuffix("pyi") + "so" for name in wanted if name.endswith(".pyi")}
+    with zipfile.ZipFile(wheel) as archive:
+        names = {re.sub(r"\.cpython-[^/]*\.so$", ".so", name) for name in archive.namelist()}
+    metadata = {name for name in names if re.match(r"aiocoll-[^/]*\.dist-info/", name)}
+    expect(sorted(wanted - names), [], "files missing from the wheel")
+    expect(sorted(names - metadata - wanted), [], "files that do not belong in the wheel")
+    expect(any(name.endswith("/LICENSE") for name in metadata), True, "the wheel has the licence")
+
+
+class Environment:
+    def __init__(self, directory, python):
+        self.directory, self.bin = directory, directory / "venv" / "bin"
+        directory.mkdir()
+        run(python, "-m", "venv", "--without-pip", "venv", cwd=directory)
+
+    def run(self, program, *arguments):
+        path = os.pathsep.join([str(self.bin), os.defpath])
+        return run(self.bin / program, *arguments, cwd=self.directory, PATH=path)
+
+    def install(self, *arguments):
+        # Optimizing takes most of a build's time, and proves nothing about installing.
+        compiler = self.directory / "unoptimized-cc"
+        compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CC", "cc")} "$@" -O0 -g0 -fno-lto\n')
+        compiler.chmod(0o755)
+        pip = [sys.executable, "-m", "pip", "--python", self.bin / "python"]
+        run(*pip, "install", "--no-compile", *arguments, cwd=self.directory, CC=str(compiler))
+
+    def try_commands(self):
+        site = next(self.directory.glob("venv/lib/*/site-packages"))
+        installed = sorted(each.name.partition("-")[0] for each in site.glob("*.dist-info"))
+        expect(installed, ["aiocoll", "mpi4py", "numpy"], "installed packages")
+        (self.directory / "job.py").write_text(JOB)
+        expect(self.run("aiocoll", "run", "-n", "2", "job.py"), "{3} True False\n" * 2, "the job")
+        bench = self.run("aiocoll", "bench", "--sizes=8,1M", "--duration=0.01", "--json")
+        expect(json.loads(bench)["correct"], True, "the benchmark's results")
+        versions = self.run("aiocoll", "doctor").splitlines()[0]
+        report(f"from {self.directory.name}: {' '.join(versions.split()).rpartition(', on')[0]}")
+
+    def run_tests(self, source, *constraints):
+        self.install(*TEST_PACKAGES, *constraints)
+        shutil.copytree(source / "tests", self.directory / "tests")
+        shutil.copy(source / "pyproject.toml", self.directory)
+        files = [f"tests/{name}" for name in TESTS]
+        report(self.run("pytest", "-q", "-m", "not mpi", "-k", "not tiny", *files).splitlines()[-1])
+
+
+def report(text):
+    print(f"{time.monotonic() - BEGAN:4.0f} s  {text}", flush=True)
+
+
+def main(scratch, oldest, newest):
+    source = scratch / "source"
+    commit = snapshot(source)
+
+    from_git = Environment(scratch / "git", oldest)
+    from_git.install(f"--cache-dir={scratch / 'cache'}", f"git+{source.as_uri()}@{commit}")
+    from_git.try_commands()
+
+    (wheel,) = scratch.glob("cache/wheels/**/aiocoll-*.whl")  # pip keeps what it built.
+    check_wheel(wheel, source)
+    from_wheel = Environment(scratch / "wheel", oldest)
+    from_wheel.install(wheel, oldest_numpy())
+    from_wheel.try_commands()
+    from_wheel.run_tests(source, oldest_numpy())
+
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", cwd=source)
+    from_sdist = Environment(scratch / "sdist", newest)
+    from_sdist.install(*source.glob("dist/*.tar.gz"))
+    from_sdist.try_commands()
+    from_sdist.run_tests(source)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--oldest", default=sys.executable, metavar="PYTHON")
+    parser.add_argument("--newest", default=sys.executable, metavar="PYTHON")
+    arguments = parser.parse_args()
+    pythons = [shutil.which(name) or name for name in (arguments.oldest, arguments.newest)]
+    with tempfile.TemporaryDirectory(prefix="aiocoll-install-") as scratch:
+        main(Path(scratch), *map(os.path.abspath, pythons))
