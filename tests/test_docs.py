@@ -2,7 +2,7 @@
 
     pytest tests/test_docs.py -k graphs.md      # one page
 
-Each snippet runs in a new directory, which has `examples/` and the page's `file=` snippets.
+Each snippet runs in a new directory, which has `examples/` and the page's earlier `file=` snippets.
 
 ```python   A whole script, under `aiocoll run -n 2`. It must exit with 0, and print no traceback
             and no warning. It is skipped if it imports torch or transformers and they are missing.
@@ -22,7 +22,7 @@ pytest        It is a test file, which pytest must pass.
 fails=TEXT    It must exit with another code than 0, and print TEXT.
 fragment      It is the body of `async def main(world)`. `np`, `asyncio` and `aiocoll` are imported.
 continues     The page's previous Python snippet runs before it, in the same script.
-file=NAME     It is saved under that name for the page's other snippets. Any language will do.
+file=NAME     It is saved under that name for the page's later snippets. Any language will do.
 module        With `file=`: it is not run by itself, because another snippet runs or imports it.
 needs=A,B     It is skipped without those modules.
 skip="WHY"    For commands that cannot run in a test, such as `sbatch` or `pip install`. Their
@@ -37,6 +37,7 @@ Further lines of the comment are a hidden preamble, in the snippet's own languag
     -->
 """
 
+import math
 import os
 import re
 import shlex
@@ -76,8 +77,9 @@ def program_of(block):
     return f"import asyncio, aiocoll, numpy as np\nasync def main(world):\n{body}aiocoll.run(main)"
 
 
-def files_of(page):
-    return {b.options["file"]: program_of(b) for b in manual.blocks(page) if "file" in b.options}
+def files_of(page, before=math.inf):
+    saved = (b for b in manual.blocks(page) if "file" in b.options and b.line < before)
+    return {block.options["file"]: program_of(block) for block in saved}
 
 
 def imports_of(block):
@@ -146,8 +148,10 @@ def test_snippet(block, tmp_path):
     needs = imports_of(block) & OPTIONAL_MODULES | set(block.options.get("needs", "").split(","))
     if missing := [name for name in needs if name and find_spec(name) is None]:
         pytest.skip(f"needs {', '.join(missing)}")
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    for name, text in files_of(block.page).items():
+    (tmp_path / "pytest.ini").write_text("[pytest]\nasyncio_default_fixture_loop_scope = function")
+    if "examples" in block.text:  # Otherwise pytest, say, would look through it.
+        (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for name, text in files_of(block.page, before=block.line).items():
         (tmp_path / name).write_text(text)
 
     gpu = "gpu" in block.options or "cupy" in imports_of(block)
