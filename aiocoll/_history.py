@@ -9,6 +9,7 @@ import os
 import sys
 from typing import Any
 
+from aiocoll import _memory_files
 from aiocoll._core.native import RECORD_BYTES
 from aiocoll._joining import mpi
 
@@ -23,7 +24,7 @@ _LONGEST_TEXT = 120
 
 class History:
     def __init__(self, world_id: str, rank: int, size: int) -> None:
-        self.descriptor = os.memfd_create(FILE_NAME, os.MFD_CLOEXEC)
+        self.descriptor = _memory_files.create(FILE_NAME)
         self._slots: dict[int, int] = {}
         self._free_slots: list[int] = []
         try:

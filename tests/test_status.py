@@ -12,7 +12,7 @@ import time
 import pytest
 from support import MPI_ENVIRONMENT, MPIRUN
 
-from aiocoll import _history
+from aiocoll import _history, _memory_files
 from aiocoll._cli.status_reading import RECORD, decode_ring
 from aiocoll._core.native import RECORD_BYTES
 
@@ -294,7 +294,7 @@ def test_filters(start):
 def test_a_history_that_cannot_be_read_is_a_warning(description, complaint, tmp_path):
     os.mkfifo(tmp_path / _history.FILE_NAME)
     pipe = os.open(tmp_path / _history.FILE_NAME, os.O_RDONLY | os.O_NONBLOCK)  # To be passed over.
-    history = os.memfd_create(_history.FILE_NAME)
+    history = _memory_files.create(_history.FILE_NAME)
     os.pwrite(history, description.ljust(_history.RANK_BYTES), _history.RING_BYTES)
     with subprocess.Popen(["sleep", str(DEADLINE)], pass_fds=[pipe, history]) as holder:
         os.close(pipe)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from aiocoll import _sockets
+from aiocoll import _memory_files, _sockets
 from aiocoll._cli.job import Job, RankExit
 from aiocoll.testing import _whereabouts
 from aiocoll.testing._marker import Needs
@@ -126,7 +126,7 @@ class Pool:
         return json.dumps(plan).encode()
 
     def _launch(self) -> None:
-        self._plan_file = os.memfd_create("pytest-rank-plan")
+        self._plan_file = _memory_files.create("pytest-rank-plan")
         self._resources.callback(os.close, self._plan_file)
         os.write(self._plan_file, self._plan())
         address = f"aiocoll/pytest/{secrets.token_hex(16)}"

@@ -13,7 +13,7 @@ import secrets
 import socket
 from collections.abc import Callable, Sequence
 
-from aiocoll import _sockets, _tuning
+from aiocoll import _memory_files, _sockets, _tuning
 from aiocoll._errors import CommunicationError
 from aiocoll._tuning import KIB
 from aiocoll.contract import Bootstrap, NativeLink
@@ -106,7 +106,7 @@ class _Handshake:
         self._socket.settimeout(_SOCKET_SECONDS)
         if not self._is_leader:
             return ""
-        self._memory = self._own(os.memfd_create("aiocoll-rings", os.MFD_CLOEXEC))
+        self._memory = self._own(_memory_files.create("aiocoll-rings"))
         os.fchmod(self._memory, 0o600)
         needed = memory_bytes(len(self._members), self._frame_bytes)
         free = _available_bytes()
