@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from aiocoll import _dtypes, _torch_tensors
+from aiocoll._device import shadows
 from aiocoll._dtypes import Array, Dtype
 
 _DLPACK_HOST_DEVICES = (1, 3)  # Plain and pinned memory.
@@ -18,11 +19,19 @@ class Joined(np.ndarray[Any, Dtype]):
     """Stands for the elements of `parts`, end to end. Only its shape and dtype are its own."""
 
     parts: Sequence[Array]
+    on_device: bool
 
     def __new__(cls, parts: Sequence[Array], shape: Sequence[int], dtype: Dtype) -> Self:
         joined = super().__new__(cls, shape, dtype, bytes(dtype.itemsize), 0, [0] * len(shape))
-        joined.parts = parts
+        joined.parts, joined.on_device = parts, are_on_device(parts)
         return joined
+
+
+def are_on_device(arrays: Sequence[Array]) -> bool:
+    places = set(map(shadows.is_on_device, arrays))
+    if len(places) > 1:
+        raise TypeError("the arrays of one call must all be on the device, or all on the host")
+    return True in places
 
 
 @dataclass(frozen=True)
@@ -55,11 +64,11 @@ def _as_numpy(x: Any, writes: bool) -> Array:
     if isinstance(x, np.ndarray):
         if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
             raise TypeError("a masked array would lose its mask; pass x.filled(...) or x.data")
-        return np.asarray(x)
-    if _torch_tensors.is_tensor(x):
+        return x if type(x) is shadows.Shadow else np.asarray(x)
+    if _torch_tensors.is_tensor(x) and not x.is_cuda:
         return _torch_tensors.to_numpy(x, writes)
-    if hasattr(x, "__cuda_array_interface__"):
-        raise TypeError("device arrays are not supported; copy it to the host")
+    if (shadow := shadows.shadow_of(x)) is not None:
+        return shadow
     if isinstance(x, np.generic):
         raise TypeError(f"expected an array, not the scalar {x!r}; wrap it in np.array")
     try:
@@ -68,7 +77,7 @@ def _as_numpy(x: Any, writes: bool) -> Array:
         pass
     if hasattr(x, "__dlpack__"):
         if x.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
-            raise TypeError("device arrays are not supported; copy it to the host")
+            raise TypeError("this array is neither in host memory nor on a CUDA device")
         return np.from_dlpack(x)
     if type(x).__name__ == "Work":
         raise TypeError("a Work is not an array: await it, or call wait(), for its result")
@@ -86,6 +95,13 @@ def converter_to_kind_of(x: Any) -> Callable[[Array], Any]:
         from_dlpack: Callable[[Array], Any] = x.__array_namespace__().from_dlpack
         return from_dlpack
     return np.asarray
+
+
+def empty_like(x: Any) -> Any:
+    array = adapt(x, False)
+    if shadows.is_on_device(array):
+        return shadows.empty_like(array)
+    return converter_to_kind_of(x)(np.empty(array.shape, array.dtype))
 
 
 def allocate_like(x: Any, source: Array, shape: Sequence[int]) -> tuple[Array, Callable[..., Any]]:
@@ -130,7 +146,7 @@ def flat_piece(array: Array, num: int, index: int) -> Array:
     length, left_over = divmod(array.size, num)
     if left_over:
         raise ValueError(f"an array of {array.size} elements does not divide into {num} pieces")
-    parts = list(_flat_range(array, index * length, (index + 1) * length))
+    parts = list(_flat_range(array, index * length, (index + 1) * length)) or [array]
     return Joined(parts, [length], array.dtype)
 
 

@@ -4,14 +4,18 @@ import enum
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypedDict
 
 from aiocoll import _dtypes
 from aiocoll._dtypes import Array
 
+if TYPE_CHECKING:
+    from aiocoll._device.transfers import Uneven
+
 MAX_NAME_BYTES = 1024
 MAX_TAG = 2**62 - 1
 NAMED_KEY = 1 << 63
+ON_DEVICE = " on the device"
 
 # A verb's place here is its code in the engine and in the history.
 VERBS = (
@@ -80,6 +84,7 @@ class Request(NamedTuple):
     outputs: Sequence[Array | None]  # None: the sender decides the size.
     plan: bytes
     finish: Callable[[list[memoryview]], Any]  # From what arrived for each None, the result.
+    on_device: "Uneven | None" = None  # The data, if all the above only exchanges its sizes.
 
 
 @dataclass(frozen=True)
@@ -125,7 +130,9 @@ class Call:
         if isinstance(self.subject, str):
             arguments.append(self.subject)
         elif self.subject is not None:
-            arguments.append(f"{_dtypes.name_of(self.subject.dtype)}{list(self.subject.shape)}")
+            place = ON_DEVICE if getattr(self.subject, "on_device", False) else ""
+            shape = list(self.subject.shape)
+            arguments.append(f"{_dtypes.name_of(self.subject.dtype)}{shape}{place}")
         if self.reduce_op is not None:
             arguments.append(self.reduce_op.value)
         if self.peer is not None or self.verb in RECEIVES:

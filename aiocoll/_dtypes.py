@@ -18,6 +18,7 @@ _ARITHMETIC = (
 )
 _STAND_IN = "aiocoll:"
 _CODE_BYTES = 8
+_DEVICE_MARK = ord("@")
 _ABBREVIATIONS = {"complex64": "c64", "complex128": "c128"}
 
 
@@ -52,7 +53,23 @@ def _code_of(name: str) -> int:
     return int.from_bytes(text, "little")
 
 
+def device_code(dtype: Dtype, count: int) -> int:
+    """For a message on the device, whose ticket has a size of its own: a mark, the type in 16 bits
+    and the count in 40."""
+    name = name_of(dtype)
+    digest = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=2).digest())
+    kind = _ARITHMETIC.index(name) if name in _ARITHMETIC else digest | 0x8000
+    return _DEVICE_MARK | kind << 8 | count % 2**40 << 24
+
+
+def count_from_code(code: int) -> int | None:
+    """None unless it is a `device_code`."""
+    return code >> 24 if code & 0xFF == _DEVICE_MARK else None
+
+
 def name_from_code(code: int) -> str | None:
+    if count_from_code(code) is not None:
+        return _ARITHMETIC[kind] if (kind := code >> 8 & 0xFFFF) < len(_ARITHMETIC) else None
     text = code.to_bytes(_CODE_BYTES, "little").rstrip(b"\0")
     if text.startswith(b"#"):
         return None

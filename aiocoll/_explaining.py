@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from aiocoll import _dtypes
-from aiocoll._calls import RECEIVES, Call, Outcome, Presence
+from aiocoll._calls import ON_DEVICE, RECEIVES, Call, Outcome, Presence
 from aiocoll._errors import (
     GroupClosedError,
     MismatchError,
@@ -55,7 +55,7 @@ def _departure(group: "ProcessGroup", member: int) -> Goodbye:
     return Goodbye("died without a goodbye: it was killed, crashed or called os._exit.")
 
 
-def _in_group(group: "ProcessGroup", call: Call) -> str:
+def in_group(group: "ProcessGroup", call: Call) -> str:
     return f"{call} on rank {group.rank} of {group._title}"
 
 
@@ -64,7 +64,7 @@ def peer_failure(group: "ProcessGroup", call: Call) -> PeerFailedError:
     if call.outcome == Outcome.ALL_GONE:
         blamed = [member for member in range(group.size) if member != group.rank]
         return PeerFailedError(
-            f"{_in_group(group, call)} failed: no message can come, because "
+            f"{in_group(group, call)} failed: no message can come, because "
             f"{name_ranks(blamed)} closed the group or failed",
             ranks=blamed,
         )
@@ -76,7 +76,7 @@ def peer_failure(group: "ProcessGroup", call: Call) -> PeerFailedError:
         hearsay = [m for m, peer in enumerate(group._members) if peer in reported]
         quoted = causes or blamed
         blamed = causes or [m for m in hearsay if m != group.rank] or blamed
-    lines = [f"{_in_group(group, call)} failed, because it needs {name_ranks(blamed)}."]
+    lines = [f"{in_group(group, call)} failed, because it needs {name_ranks(blamed)}."]
     lines += [f"Rank {member} {_departure(group, member).text}" for member in quoted[:3]]
     lines.append("Messages between live ranks still work. For collectives, use shrink().")
     error = PeerFailedError("\n".join(lines), ranks=blamed)
@@ -104,13 +104,17 @@ def _misfit(group: "ProcessGroup", call: Call) -> MismatchError:
     message = f"{call.found_bytes} bytes of {name or 'another dtype'}"
     if call.found_dtype == _dtypes.OBJECT_CODE:
         message = "an object, for recv_object"
+    elif (count := _dtypes.count_from_code(call.found_dtype)) is not None:
+        message = f"{name or 'another dtype'}[{count}]{ON_DEVICE}"
     elif isinstance(call.subject, np.ndarray) and name == _dtypes.name_of(call.subject.dtype):
         itemsize = _dtypes.describe(call.subject.dtype).itemsize
         message = f"{name}[{call.found_bytes // itemsize}]"
     elif name in np.sctypeDict and np.dtype(name).itemsize:
         message = f"{name}[{call.found_bytes // np.dtype(name).itemsize}]"
+    if getattr(call.subject, "on_device", False) and not message.endswith(ON_DEVICE):
+        message += " on the host"
     return MismatchError(
-        f"{_in_group(group, call)} does not fit the message from rank {call.culprit}, which is "
+        f"{in_group(group, call)} does not fit the message from rank {call.culprit}, which is "
         f"{message}. No array was changed, and the message stays queued for a receive that fits"
     )
 
@@ -132,7 +136,7 @@ def collective_timeout(
 ) -> OperationTimeout:
     whose = "" if call.culprit == group.rank else f" (rank {call.culprit} gave up first)"
     return OperationTimeout(
-        f"{_in_group(group, call)} timed out{whose}: {whom_it_waits_for(absent, silent)}. "
+        f"{in_group(group, call)} timed out{whose}: {whom_it_waits_for(absent, silent)}. "
         + _after_timeout(call),
         missing=[*absent, *silent],
     )
@@ -150,12 +154,12 @@ def _message_timeout(group: "ProcessGroup", call: Call) -> OperationTimeout:
         what = f"no whole message came from {name_ranks(missing)}. The receive is withdrawn"
     else:
         what = f"{name_ranks(missing)} did not receive it. The message is withdrawn"
-    return OperationTimeout(f"{_in_group(group, call)} timed out: {what}", missing=missing)
+    return OperationTimeout(f"{in_group(group, call)} timed out: {what}", missing=missing)
 
 
 def wait_timeout(group: "ProcessGroup", call: Call, seconds: float) -> OperationTimeout:
     return OperationTimeout(
-        f"{_in_group(group, call)} has not finished after a wait of {seconds:g} s. It goes on, "
+        f"{in_group(group, call)} has not finished after a wait of {seconds:g} s. It goes on, "
         "and may be waited for again",
         missing=_partners(group, call) if call.is_message else [],
     )
@@ -163,7 +167,7 @@ def wait_timeout(group: "ProcessGroup", call: Call, seconds: float) -> Operation
 
 def explain(group: "ProcessGroup", call: Call) -> Exception:
     """For the outcomes that need no question put to other ranks."""
-    subject = _in_group(group, call)
+    subject = in_group(group, call)
     match call.outcome:
         case Outcome.PEER_GONE | Outcome.ALL_GONE:
             return peer_failure(group, call)

@@ -20,16 +20,20 @@ from aiocoll._calls import (
     Request,
 )
 from aiocoll._core.native import Work, parse_integer, parse_rank
+from aiocoll._device import choice
 from aiocoll._dtypes import Array
-from aiocoll._errors import GroupClosedError, name_ranks
+from aiocoll._errors import CommunicationError, GroupClosedError, name_ranks
 from aiocoll._objects import ObjectOperations
 from aiocoll._options import GroupOptions, Options
 from aiocoll._plans.flat import plan_for
+from aiocoll._promises import Promise
 from aiocoll._runtime import Runtime
 from aiocoll._uneven import UnevenOperations
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
+
+    from aiocoll._device.side import DeviceSide
 
 _logger = logging.getLogger("aiocoll")
 _WORLD_CONTEXT = 1
@@ -52,6 +56,7 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
     _context: int
     _members: tuple[int, ...]  # World ranks.
     _label: str
+    _hidden: bool  # It serves another group, which closes it.
     _closer: "Work[None] | None"
     _unsettled: "set[Work[Any]]"
     _last_missing: Sequence[int]
@@ -64,14 +69,14 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
 
     @classmethod
     def _make(
-        cls, runtime: Runtime, options: Options, context: int, members: Sequence[int], label: str
+        cls, runtime: Runtime, options: Options, context: int, members: Sequence[int], label: str, *, hidden: bool = False,
     ) -> Self:
         network, group = runtime.network, cls.__new__(cls)
         group._closed = True  # Until it is whole.
         group._runtime, group._options, group._serializer = runtime, options, options.serializer
         group._context, group._members, group._label = context, tuple(members), label
         group._closer, group._last_missing, group._warned_until = None, (), 0
-        group._unsettled = set()
+        group._unsettled, group._hidden = set(), hidden
         group._subgroup_numbers, group._shrink_numbers = itertools.count(1), itertools.count()
         spans_hosts = len({network.hosts[peer] for peer in members}) > 1
         radix = network.tuning.radix or (_RADIX_ACROSS_HOSTS if spans_hosts else _RADIX_ON_ONE_HOST)
@@ -118,13 +123,29 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
 
     @property
     def device(self) -> Any:
-        """The device of the group's own stream, or None."""
-        return self._options.device
+        """The `cupy.cuda.Device` that the group's device arrays are on; None without a GPU."""
+        try:
+            return choice.gpu_for(self._options.device, self._runtime.network).device
+        except CommunicationError:
+            return None
 
     @property
     def stream(self) -> Any:
-        """The group's own CUDA stream. A group with no device has none."""
-        return None
+        """The group's own CUDA stream; None without a GPU."""
+        if self._side is None and (self._closed or self.device is None):
+            return None
+        return self._open_side().stream
+
+    def _open_side(self) -> "DeviceSide":
+        from aiocoll._device.side import DeviceSide  # Programs without a GPU need none of it.
+
+        with self._runtime.lock:
+            if self._side is None:
+                self._side = DeviceSide(self)
+            return self._side
+
+    def _may_be_sent_device_arrays(self) -> bool:
+        return self._side is not None or (choice.program_uses_cuda() and self.device is not None)
 
     @property
     def _title(self) -> str:
@@ -186,6 +207,8 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
     ) -> "Work[Any]":
         """One whose `finish` has effects, which must come about whether or not it is awaited."""
         work = self._collective(verb, build, **options)
+        if isinstance(work, Promise):  # The device side sees to that.
+            return work
 
         def settle() -> None:
             work._settle_unobserved()
@@ -225,6 +248,9 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
         if not self._is_inherited():
             try:
                 self._start_closing().wait()
+                if self._side is not None:
+                    self._side.closed.block(math.inf)
+                    self._side.conductor.join_if_idle()
             except BaseException as error:
                 self._abort_for(error)
                 raise
@@ -235,6 +261,8 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
         """`close` without blocking the loop. If this is cancelled, the closing goes on."""
         if not self._is_inherited():
             await self._start_closing()
+            if self._side is not None:
+                await self._side.closed
             self._finish_closing()
 
     def abort(self) -> None:
@@ -245,7 +273,11 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
     def _start_closing(self, timeout: float = math.inf) -> "Work[None]":
         if (closer := self._closer) is None:
             closer = self._closer = self._leave(timeout)
-            closer._when_finished(self._finish_closing)
+            if self._side is None:
+                closer._when_finished(self._finish_closing)
+            else:
+                self._side.close(closer)
+                self._side.closed.when_open(self._finish_closing)
         return closer
 
     def _finish_closing(self) -> None:
@@ -254,10 +286,13 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
         self._runtime.remove_group(self)
 
     def _abort_for(self, error: BaseException | None) -> None:
-        if self._is_inherited() or (self._closer is not None and self._closer._is_over()):
+        if self._is_inherited():
             return
-        self._closer = None  # Aborting finishes it, perhaps with the goodbye still to be sent.
-        self._abort(_explaining.goodbye_for(error).encode())
+        if self._closer is None or not self._closer._is_over():
+            self._closer = None  # Aborting finishes it, perhaps with the goodbye still to be sent.
+            self._abort(_explaining.goodbye_for(error).encode())
+        if self._side is not None:
+            self._side.abort(error)
         self._start_closing(_GOODBYE_SECONDS)
 
     def __enter__(self) -> Self:

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 from aiocoll import _environment
 from aiocoll._core.native import parse_duration
-from aiocoll._errors import CommunicationError
+from aiocoll._device import choice, seam
 from aiocoll._objects import Serializer
 
 DEFAULT_TIMEOUT = 1800.0
@@ -49,10 +49,8 @@ class Options:
         if self.transport == "auto":
             self.transport = os.environ.get("AIOCOLL_TRANSPORT") or "auto"
         parse_duration(self.timeout)
-        if self.device is not None:
-            raise CommunicationError(
-                "this version of aiocoll has no transport for device arrays; leave device= out"
-            )
+        if (index := choice.parse_device(self.device)) is not None and self.transport != "nccl":
+            seam.gpu(index)  # With "nccl", all ranks check together.
         methods = (getattr(self.serializer, name, None) for name in ("dumps", "loads"))
         if self.serializer is not None and not all(map(callable, methods)):
             raise TypeError(f"a serializer needs dumps and loads, which {self.serializer!r} lacks")

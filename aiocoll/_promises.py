@@ -109,7 +109,6 @@ class Promise(Work[T]):
     # The attributes start out on the class: the fastest device calls make one of these too.
     _ending: Ending
     _observed = False
-    _synchronous = False
     _waiters = 0
     _subscriptions: tuple[tuple[Callable[[Any], object], Callable[[], None]], ...] = ()
 
@@ -182,7 +181,7 @@ class Promise(Work[T]):
         return self.is_completed()
 
     def is_sync(self) -> bool:
-        return self._synchronous
+        return False
 
     def exception(self) -> BaseException | None:
         return self._ending.error if self.is_completed() else None

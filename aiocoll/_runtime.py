@@ -4,6 +4,7 @@ import json
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from aiocoll import _history, _service
@@ -49,9 +50,10 @@ def running() -> list["Runtime"]:
 class Runtime:
     def __init__(self, network: Network) -> None:
         self.network = network
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._groups: dict[int, weakref.ref[ProcessGroup]] = {}  # By context.
         self._stopped = False
+        self.listeners: dict[int, Callable[[int, dict[str, Any]], None]] = {}  # By context.
         identity = network.world_id, network.rank, len(network.routes)
         self._trace = Trace.if_asked_for(*identity)
         self._history = _history.History(*identity)
@@ -75,7 +77,7 @@ class Runtime:
         _service.add(self)
 
     def add_group(self, group: "ProcessGroup", *, is_world: bool) -> None:
-        with self._lock:
+        with self.lock:
             if self._stopped:
                 raise GroupClosedError("the world was closed before this group was made")
             self._history.add_group(group._context, group._label, group.rank, group.size)
@@ -85,7 +87,7 @@ class Runtime:
 
     def remove_group(self, group: "ProcessGroup") -> None:
         """Once it has said goodbye. Harmless a second time."""
-        with self._lock:
+        with self.lock:
             if self._groups.pop(group._context, None) is not None:
                 self._history.remove_group(group._context)
                 self.shrinking.forget(group._context)
@@ -106,8 +108,8 @@ class Runtime:
         _runtimes.remove(self)
 
     def groups(self) -> list["ProcessGroup"]:
-        references = list(self._groups.values())
-        return [group for reference in references if (group := reference()) is not None]
+        groups = [reference() for reference in list(self._groups.values())]
+        return [group for group in groups if group is not None and not group._hidden]
 
     def has_group(self, context: int) -> bool:
         return context in self._groups
@@ -119,7 +121,10 @@ class Runtime:
     def read_notices(self) -> None:
         while (notice := self.engine.next_notice()) is not None:
             peer, (topic, fields) = notice[0], json.loads(notice[1])
-            (self.shrinking if topic == "shrink" else self._inquiries).hear(peer, topic, fields)
+            if topic != "device":
+                (self.shrinking if topic == "shrink" else self._inquiries).hear(peer, topic, fields)
+            elif (listener := self.listeners.get(fields["context"])) is not None:
+                listener(peer, fields)
 
     def serve(self, now: float) -> float:
         while (work := self.engine.next_failure()) is not None:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, Unpack
 
 from aiocoll import _ending, _environment, _service
 from aiocoll._core.native import parse_integer
+from aiocoll._device import choice
 from aiocoll._errors import CommunicationError, GroupClosedError
 from aiocoll._group import ProcessGroup
 from aiocoll._joining import mpi, rendezvous, routing
@@ -34,20 +35,21 @@ def _join(meet: Callable[[], Meeting], options: Options) -> ProcessGroup:
     finally:
         if mpi.is_running():
             _ending.watch_mpi()
-    with contextlib.closing(meeting):
-        network = routing.connect(meeting, options.transport)
-    try:
+    with contextlib.ExitStack() as on_failure:
+        with contextlib.closing(meeting):
+            network = routing.connect(meeting, options.transport)
+            for link in network.links:
+                on_failure.callback(_service.close_link, link)
+            if options.transport == "nccl":
+                choice.require_nccl(meeting, options.device, network)
         runtime = Runtime(network)
-    except BaseException:
-        for link in network.links:
-            _service.close_link(link)
-        raise
+        on_failure.pop_all()
     return ProcessGroup._world(runtime, options)
 
 
 def _prepare(options: Options) -> None:
     _ending.watch_process()
-    if options.transport != "auto":
+    if options.transport not in routing.AUTOMATIC:
         routing.find_transport(options.transport)
 
 

@@ -11,10 +11,11 @@ import numpy as np
 
 from aiocoll import _arrays, _dtypes, _torch_tensors
 from aiocoll._arrays import Assembled, Joined
-from aiocoll._calls import AnySource, CollectiveOptions, MessageOptions, Request
+from aiocoll._calls import ON_DEVICE, AnySource, CollectiveOptions, MessageOptions, Request
 from aiocoll._core.native import Group, Work, parse_integer, parse_rank
+from aiocoll._device.transfers import Uneven, Wanted
 from aiocoll._dtypes import Array, Dtype
-from aiocoll._errors import MismatchError
+from aiocoll._errors import CommunicationError, MismatchError
 from aiocoll._plans.packets import exchange, only
 
 T = TypeVar("T")
@@ -48,14 +49,41 @@ def _pack(array: Array, note: bytes = b"") -> Array:
 
 
 def _unpack(packet: memoryview, dtype: Dtype, row_shape: Sequence[int]) -> Array:
-    (rows,) = _NUMBER.unpack(packet[-_NUMBER.size :])
-    array: Array = np.ndarray((rows, *row_shape), _dtypes.on_the_wire(dtype), packet)
+    array: Array = np.ndarray((_row_count(packet), *row_shape), _dtypes.on_the_wire(dtype), packet)
     return array.astype(dtype, copy=False)
 
 
-def _unpacker(x: Any, model: Array) -> Callable[[list[memoryview]], list[Any]]:
-    convert, dtype, row_shape = _arrays.converter_to_kind_of(x), model.dtype, model.shape[1:]
-    return lambda packets: [convert(_unpack(packet, dtype, row_shape)) for packet in packets]
+def _row_count(packet: memoryview) -> int:
+    return int(_NUMBER.unpack(packet[-_NUMBER.size :])[0])
+
+
+def _sizes_only(arrays: Sequence[Array], note: bytes = b"") -> list[Array]:
+    return [_pack(np.empty((len(array), 0), np.uint8), note) for array in arrays]
+
+
+def _deal(
+    x: Any, rank: int, arrays: list[Array], targets: range, sources: range, root: int | None = None
+) -> Request:
+    """One array for each target, or one for all. The result lists what each source sent, in the
+    kind of `x`; or is None if there is no source."""
+    signature, dtype, row_shape = _signature(arrays[0]), arrays[0].dtype, arrays[0].shape[1:]
+    route: dict[str, Any] = {"targets": targets, "sources": sources, "root": root}
+    if not _arrays.are_on_device(arrays):
+        convert = _arrays.converter_to_kind_of(x)
+
+        def finish(packets: list[memoryview]) -> list[Any] | None:
+            return [convert(_unpack(packet, dtype, row_shape)) for packet in packets] or None
+
+        return exchange(signature, rank, [*map(_pack, arrays)], finish=finish, **route)
+    as_tensor = _torch_tensors.is_tensor(x)
+
+    def expect(packets: list[memoryview]) -> dict[int, Wanted]:
+        shapes = [(_row_count(packet), *row_shape) for packet in packets]
+        return {s: Wanted(shape, dtype, as_tensor) for s, shape in zip(sources, shapes, strict=True)}
+
+    sends = dict(zip(targets, itertools.cycle(arrays)))
+    request = exchange(signature + ON_DEVICE, rank, _sizes_only(arrays), finish=list, **route)
+    return request._replace(on_device=Uneven(sends, expect, lambda made: made or None))
 
 
 def _spelled(dtype: Dtype) -> Any:
@@ -92,17 +120,34 @@ def _read_note(packet: memoryview) -> Any:
 
 
 def _unpack_described(packets: list[memoryview]) -> Any:
-    dtype, row_shape, is_tensor = _read_note(packets[0])
+    dtype, row_shape, is_tensor, on_device = _read_note(packets[0])
+    if on_device:
+        raise CommunicationError(
+            "scatter_v was sent a device array, but this rank is not using a GPU; "
+            "call group.device.use() first"
+        )
     array = _unpack(packets[0], _from_spelling(dtype), row_shape)
     return _torch_tensors.from_numpy(array) if is_tensor else array
 
 
+def _scattered_on_device(root: int, arrays: Sequence[Array]) -> Uneven:
+    """Off the root, only its packet tells whether the data is on the device after all."""
+
+    def expect(packets: list[memoryview]) -> dict[int, Wanted] | None:
+        dtype, row_shape, is_tensor, on_device = _read_note(packets[0])
+        shape = (_row_count(packets[0]), *row_shape)
+        return {root: Wanted(shape, _from_spelling(dtype), is_tensor)} if on_device else None
+
+    return Uneven(dict(enumerate(arrays)), expect, lambda made: made[0], _unpack_described)
+
+
 def all_to_all_into(rank: int, parts: list[Array], targets: list[Array], result: Any) -> Request:
     """Each packet says what its sender sends and expects, so all ranks reach one verdict."""
-    model, everyone = parts[0], range(len(parts))
+    everyone, signature = range(len(parts)), f"{_signature(parts[0])}, split sizes"
     note = _note([*map(len, parts)], [*map(len, targets)])
+    route: dict[str, Any] = {"targets": everyone, "sources": everyone}
 
-    def finish(packets: list[memoryview]) -> Any:
+    def expect(packets: list[memoryview]) -> dict[int, Array]:
         sent, expected = zip(*map(_read_note, packets), strict=True)
         for source, target in itertools.product(everyone, everyone):
             if sent[source][target] != expected[target][source]:
@@ -111,22 +156,22 @@ def all_to_all_into(rank: int, parts: list[Array], targets: list[Array], result:
                     f"{sent[source][target]} rows to rank {target}, which expects "
                     f"{expected[target][source]}. No array was changed"
                 )
-        for rows, packet in zip(targets, packets, strict=True):
-            rows[...] = _unpack(packet, rows.dtype, rows.shape[1:])
+        return dict(enumerate(targets))
+
+    def finish(packets: list[memoryview]) -> Any:
+        for source, rows in expect(packets).items():
+            rows[...] = _unpack(packets[source], rows.dtype, rows.shape[1:])
         return result
 
+    if _arrays.are_on_device([*parts, *targets]):
+        sizes = _sizes_only(parts, note)
+        request = exchange(signature + ON_DEVICE, rank, sizes, finish=list, **route)
+        transfer = Uneven(dict(enumerate(parts)), expect, lambda _made: result, writes=targets)
+        return request._replace(on_device=transfer)
     packets = [_pack(part, note) for part in parts]
-    request = exchange(
-        f"{_signature(model)}, split sizes",
-        rank,
-        packets,
-        targets=everyone,
-        sources=everyone,
-        finish=finish,
-    )
-    return request._replace(
-        outputs=[*request.outputs, *targets]
-    )  # Unused by the plan, but claimed.
+    request = exchange(signature, rank, packets, finish=finish, **route)
+    # The plan does not use the targets, but they are claimed.
+    return request._replace(outputs=[*request.outputs, *targets])
 
 
 def _piece(x: Any, num: int, index: int) -> Any:
@@ -138,19 +183,14 @@ def _piece(x: Any, num: int, index: int) -> Any:
 
 
 class UnevenOperations(Group):
+    _may_be_sent_device_arrays: Callable[[], bool]
+
     def all_gather_v(self, x: T, **options: Unpack[CollectiveOptions]) -> "Work[list[T]]":
         """Give every rank a list of every rank's `x`. Their lengths along axis 0 may differ."""
 
         def build() -> Request:
-            array, everyone = _rows(x), range(self.size)
-            return exchange(
-                _signature(array),
-                self.rank,
-                [_pack(array)],
-                targets=everyone,
-                sources=everyone,
-                finish=_unpacker(x, array),
-            )
+            everyone = range(self.size)
+            return _deal(x, self.rank, [_rows(x)], everyone, everyone)
 
         return self._collective("all_gather_v", build, **options)
 
@@ -160,17 +200,9 @@ class UnevenOperations(Group):
         """Give rank `dst` a list of every rank's `x`. The result is None elsewhere."""
 
         def build() -> Request:
-            root, array = parse_rank(dst, self.size, "dst"), _rows(x)
-            unpack = _unpacker(x, array)
-            return exchange(
-                _signature(array),
-                self.rank,
-                [_pack(array)],
-                targets=only(root),
-                sources=range(self.size if root == self.rank else 0),
-                finish=lambda packets: unpack(packets) or None,
-                root=root,
-            )
+            root = parse_rank(dst, self.size, "dst")
+            sources = range(self.size if root == self.rank else 0)
+            return _deal(x, self.rank, [_rows(x)], only(root), sources, root)
 
         return self._collective("gather_v", build, **options)
 
@@ -180,21 +212,24 @@ class UnevenOperations(Group):
         """Give each rank its array of the `parts` of rank `src`. Other ranks pass None."""
 
         def build() -> Request:
-            root, packets = parse_rank(src, self.size, "src"), []
-            if root == self.rank:
+            root, packets, arrays = parse_rank(src, self.size, "src"), [], list[Array]()
+            if root != self.rank:
+                on_device = self._may_be_sent_device_arrays()
+            else:
                 first, arrays = _parts(parts, self.size)
+                on_device = _arrays.are_on_device(arrays)
                 dtype = _spelled(_dtypes.on_the_wire(arrays[0].dtype))
-                note = _note(dtype, arrays[0].shape[1:], _torch_tensors.is_tensor(first))
-                packets = [_pack(array, note) for array in arrays]
+                note = _note(dtype, arrays[0].shape[1:], _torch_tensors.is_tensor(first), on_device)
+                packets = _sizes_only(arrays, note) if on_device else [_pack(a, note) for a in arrays]
             return exchange(
                 "",
                 self.rank,
                 packets,
                 targets=range(len(packets)),
                 sources=only(root),
-                finish=_unpack_described,
+                finish=list if on_device else _unpack_described,
                 root=root,
-            )
+            )._replace(on_device=_scattered_on_device(root, arrays) if on_device else None)
 
         return self._collective("scatter_v", build, **options)
 
@@ -205,14 +240,7 @@ class UnevenOperations(Group):
 
         def build() -> Request:
             (first, arrays), everyone = _parts(parts, self.size), range(self.size)
-            return exchange(
-                _signature(arrays[0]),
-                self.rank,
-                [_pack(array) for array in arrays],
-                targets=everyone,
-                sources=everyone,
-                finish=_unpacker(first, arrays[0]),
-            )
+            return _deal(first, self.rank, arrays, everyone, everyone)
 
         return self._collective("all_to_all_v", build, **options)
 

@@ -62,9 +62,7 @@ def _is_list(x: Any) -> bool:
 
 def _fill_if_empty(outputs: Any, models: Sequence[Any]) -> None:
     if isinstance(outputs, list) and not outputs:
-        for model in models:
-            array = _arrays.adapt(model, False)
-            outputs.append(_arrays.converter_to_kind_of(model)(np.empty(array.shape, array.dtype)))
+        outputs.extend(map(_arrays.empty_like, models))
 
 
 def _stacked(x: Any, size: int, model: Any, role: str, *, cut: bool = False) -> Any:

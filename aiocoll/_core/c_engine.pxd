@@ -17,6 +17,7 @@ cdef extern from "engine.h" nogil:
     ctypedef enum Reduction:
         REDUCE_SUM
         REDUCE_AVG
+        REDUCE_KINDS
     const char *kernels_select(const char *)
     bint reduction_defined(Element, Reduction)
 
@@ -69,6 +70,7 @@ cdef extern from "engine.h" nogil:
     ctypedef struct Op:
         OpKind kind
         uint64_t key, digest, dtype, clock, found_dtype
+        bint waits_for_receive
         int64_t count, started, deadline, found_bytes, matched_at, finished_at
         int peer, view_count, verb, name_bytes, culprit, turn
         View *views

@@ -64,6 +64,9 @@ cdef cnp.ndarray attach_output(Work work, out, x, cnp.ndarray source, tuple shap
         work.value = as_result(out)
     elif cnp.PyArray_CheckExact(x):
         work.value = target = np.empty(shape, source.dtype)
+    elif is_on_device(source):
+        call = use_device(work, source)
+        target, work.value = call.side.allocate(source, shape, call.stream)
     else:
         target, work.finish = _arrays.allocate_like(x, source, shape)
         work.value = None
@@ -77,7 +80,7 @@ cdef int attach_input(Work work, cnp.ndarray source, int place, int places) exce
     cdef int64_t length = output.bytes // places
     cdef Layout layout = layout_of(source)
     if (
-        not output.scattered and layout.byte_order == NULL and type(source) is not Joined
+        not output.scattered and layout.byte_order == NULL and cnp.PyArray_CheckExact(source)
         and cnp.PyArray_IS_C_CONTIGUOUS(source)
         and cnp.PyArray_BYTES(source) == output.data + place * length
     ):
@@ -222,6 +225,8 @@ cdef int prepare_request(Work work, build, out, op, root) except -1:
             attach(work, &work.op.views[input_count + index], array, True, None)
     for index, array in enumerate(request.inputs):
         attach(work, &work.op.views[index], array, False, work)
+    if request.on_device is not None:
+        attach_uneven(work, request.on_device)
     work.finish = request.finish
     work.keep(request.plan)
     work.op.plan = <const Plan *><const char *>request.plan

@@ -18,6 +18,7 @@ cdef class Group:
     cdef int recent_variants[<int>PLAIN_VERBS]
     cdef readonly int rank, size
     cdef public bint _closed
+    cdef public object _side  # Made when device arrays first need it.
 
     def _open(self, Engine engine, uint64_t context, members, int rank, int radix, timeout,
               sync_op):
@@ -58,17 +59,18 @@ cdef class Group:
         work.declared_peer = ANY_RANK
         return work
 
-    cdef inline Work begin(self, OpKind kind, int verb, sync_op, use_calc_stream):
+    cdef inline Work begin(self, OpKind kind, int verb, sync_op, use_calc_stream, stream):
         if self._closed or not self.context or self.engine.is_inherited():
             raise self._closed_error()
         cdef Work work = self.new_work(kind, verb)
         cdef bint in_coroutine = note_call_site(work)
+        work.stream, work.on_calc_stream = stream, use_calc_stream
         if sync_op is not None:
             work.synchronous = sync_op
             work.explicitly_async = not work.synchronous
-            if use_calc_stream and not work.synchronous:
+            if work.on_calc_stream and not work.synchronous:
                 raise RuntimeError("use_calc_stream=True needs sync_op=True")
-        elif use_calc_stream:
+        elif work.on_calc_stream:
             work.synchronous = True
         elif self.default_sync >= 0:
             work.synchronous = self.default_sync
@@ -100,19 +102,24 @@ cdef class Group:
         return work
 
     cdef Work collective(self, int verb, Prepare prepare, x, out, op, root, sync_op,
-                         use_calc_stream, name, timeout):
-        cdef Work work = self.begin(OP_COLLECTIVE, verb, sync_op, use_calc_stream)
+                         use_calc_stream, name, timeout, stream):
+        cdef Work work = self.begin(OP_COLLECTIVE, verb, sync_op, use_calc_stream, stream)
         if name is not None:
             set_name(work, name)
         work.op.digest = mix(work.op.digest, verb)
         try:
             self.admit(work, timeout, self.timeout)
             prepare(work, x, out, op, root)
+            handle = None if work.device is None else start_on_device(work)
         except BaseException as error:
             drop_claims(work)
-            if isinstance(error, Exception):
+            if isinstance(error, Exception) and not work.submitted:
                 self.refuse(work, error)
             raise
+        if handle is not None:
+            if work.synchronous:
+                handle._end_call()
+            return handle
         self.submit(work)
         return self.proceed(work)
 
@@ -130,8 +137,8 @@ cdef class Group:
         return self.engine.after_call()
 
     cdef Work new_message(self, OpKind kind, int verb, peer, tag, sync_op, use_calc_stream,
-                          timeout):
-        cdef Work work = self.begin(kind, verb, sync_op, use_calc_stream)
+                          timeout, stream):
+        cdef Work work = self.begin(kind, verb, sync_op, use_calc_stream, stream)
         work.op.key = parse_tag(tag)
         if peer is None:
             op_skip(work.op)
@@ -151,12 +158,17 @@ cdef class Group:
         work.subject = array
         work.op.dtype, work.op.count = layout_of(array).code, element_count(array)
         try:
-            return attach(work, work.views, array, writes, receive)
+            attach(work, work.views, array, writes, receive)
+            return 0 if work.device is None else attach_ticket(work, array)
         except BaseException:
             drop_claims(work)
             raise
 
     cdef Work start_message(self, Work work):
+        if work.device is not None or (
+            work.partner is not None and work.partner.device is not None
+        ):
+            return start_device_messages(work)
         if op_state(work.op) != STATE_FINISHED:
             self.submit(work)
         if work.partner is not None:
@@ -167,67 +179,67 @@ cdef class Group:
                    timeout=None, stream=None):
         """Reduce `x` over all ranks, in place or into `out`. A scalar gives a new scalar."""
         return self.collective(ALL_REDUCE, prepare_all_reduce, x, out, op, None, sync_op,
-                               use_calc_stream, name, timeout)
+                               use_calc_stream, name, timeout, stream)
 
     def reduce(self, x, dst, op="sum", *, sync_op=None, use_calc_stream=False, name=None,
                timeout=None, stream=None):
         """Reduce `x` over all ranks, in place on `dst`. Elsewhere `x` is untouched."""
         return self.collective(REDUCE, prepare_reduce, x, None, op, dst, sync_op,
-                               use_calc_stream, name, timeout)
+                               use_calc_stream, name, timeout, stream)
 
     def broadcast(self, x, src, *, sync_op=None, use_calc_stream=False, name=None, timeout=None,
                   stream=None):
         """Fill `x` from that of rank `src`."""
         return self.collective(BROADCAST, prepare_broadcast, x, None, None, src, sync_op,
-                               use_calc_stream, name, timeout)
+                               use_calc_stream, name, timeout, stream)
 
     def all_gather(self, x, *, out=None, sync_op=None, use_calc_stream=False, name=None,
                    timeout=None, stream=None):
         """Stack every rank's `x`, giving shape `(size, *x.shape)`."""
         return self.collective(ALL_GATHER, prepare_all_gather, x, out, None, None, sync_op,
-                               use_calc_stream, name, timeout)
+                               use_calc_stream, name, timeout, stream)
 
     def gather(self, x, dst, *, out=None, sync_op=None, use_calc_stream=False, name=None,
                timeout=None, stream=None):
         """Stack every rank's `x` on rank `dst`. The result is None elsewhere."""
         return self.collective(GATHER, prepare_gather, x, out, None, dst, sync_op,
-                               use_calc_stream, name, timeout)
+                               use_calc_stream, name, timeout, stream)
 
     def scatter(self, x, src, *, out, sync_op=None, use_calc_stream=False, name=None,
                 timeout=None, stream=None):
         """Fill `out` from `x[rank]` of rank `src`. Other ranks pass None for `x`."""
         return self.collective(SCATTER, prepare_scatter, x, out, None, src, sync_op,
-                               use_calc_stream, name, timeout)
+                               use_calc_stream, name, timeout, stream)
 
     def reduce_scatter(self, x, op="sum", *, out=None, sync_op=None, use_calc_stream=False,
                        name=None, timeout=None, stream=None):
         """Reduce `x` over all ranks, and give each rank its equal share of axis 0."""
         return self.collective(REDUCE_SCATTER, prepare_reduce_scatter, x, out, op, None, sync_op,
-                               use_calc_stream, name, timeout)
+                               use_calc_stream, name, timeout, stream)
 
     def all_to_all(self, x, *, out=None, sync_op=None, use_calc_stream=False, name=None,
                    timeout=None, stream=None):
         """Send part `j` of axis 0 to rank `j`. Part `j` of the result comes from rank `j`."""
         return self.collective(ALL_TO_ALL, prepare_all_to_all, x, out, None, None, sync_op,
-                               use_calc_stream, name, timeout)
+                               use_calc_stream, name, timeout, stream)
 
     def scan(self, x, op="sum", *, sync_op=None, use_calc_stream=False, name=None, timeout=None,
              stream=None):
         """Reduce `x` in place over ranks 0 to this one."""
         return self.collective(SCAN, prepare_scan, x, None, op, None, sync_op,
-                               use_calc_stream, name, timeout)
+                               use_calc_stream, name, timeout, stream)
 
     def barrier(self, *, sync_op=None, use_calc_stream=False, name=None, timeout=None,
                 stream=None):
         """Finish once every rank has called it."""
         return self.collective(BARRIER, prepare_barrier, None, None, None, None, sync_op,
-                               use_calc_stream, name, timeout)
+                               use_calc_stream, name, timeout, stream)
 
     def send(self, x, dst, tag=0, *, sync_op=None, use_calc_stream=False, timeout=None,
              stream=None):
         """Send `x` to rank `dst`. It finishes when `x` may be changed again."""
         cdef Work work = self.new_message(OP_SEND, SEND, dst, tag, sync_op, use_calc_stream,
-                                          timeout)
+                                          timeout, stream)
         self.load_message(work, x, None)
         return self.start_message(work)
 
@@ -235,7 +247,7 @@ cdef class Group:
              stream=None):
         """Fill `out` from the next message with this source and tag."""
         cdef Work work = self.new_message(OP_RECEIVE, RECV, src, tag, sync_op, use_calc_stream,
-                                          timeout)
+                                          timeout, stream)
         self.load_message(work, out, None)
         return self.start_message(work)
 
@@ -243,9 +255,9 @@ cdef class Group:
                  timeout=None, stream=None):
         """Send `x` to `dst` while receiving `out` from `src`. The two arrays may overlap."""
         cdef Work send = self.new_message(OP_SEND, SEND, dst, tag, sync_op, use_calc_stream,
-                                          timeout)
+                                          timeout, stream)
         cdef Work work = self.new_message(OP_RECEIVE, VERB_CODES["sendrecv"], src, tag, sync_op,
-                                          use_calc_stream, timeout)
+                                          use_calc_stream, timeout, stream)
         self.load_message(work, out, None)
         try:
             self.load_message(send, x, work)
@@ -261,12 +273,12 @@ cdef class Group:
     def _collective(self, str verb, build, *, sync_op=None, use_calc_stream=False, name=None,
                     timeout=None, stream=None):
         return self.collective(VERB_CODES[verb], prepare_request, build, None, None, None,
-                               sync_op, use_calc_stream, name, timeout)
+                               sync_op, use_calc_stream, name, timeout, stream)
 
     def _send_packet(self, pack, dst, tag, *, sync_op=None, use_calc_stream=False, timeout=None,
                      stream=None):
         cdef Work work = self.new_message(OP_SEND, VERB_CODES["send_object"], dst, tag, sync_op,
-                                          use_calc_stream, timeout)
+                                          use_calc_stream, timeout, stream)
         if dst is not None:
             self.load_message(work, pack(), None)
             work.op.dtype, work.subject = OBJECT_DTYPE, None
@@ -275,7 +287,7 @@ cdef class Group:
     def _recv_packet(self, finish, src, tag, *, sync_op=None, use_calc_stream=False, timeout=None,
                      stream=None):
         cdef Work work = self.new_message(OP_RECEIVE, VERB_CODES["recv_object"], src, tag, sync_op,
-                                          use_calc_stream, timeout)
+                                          use_calc_stream, timeout, stream)
         if src is not None:
             leave_unsized(work.views)
             work.op.dtype, work.finish = OBJECT_DTYPE, finish
@@ -284,7 +296,7 @@ cdef class Group:
     def _manual(self, str verb, start, *, sync_op=None, use_calc_stream=False, timeout=None,
                 stream=None):
         """An operation that `start(work, seconds)` carries out, and ends with `_conclude`."""
-        cdef Work work = self.begin(OP_MANUAL, VERB_CODES[verb], sync_op, use_calc_stream)
+        cdef Work work = self.begin(OP_MANUAL, VERB_CODES[verb], sync_op, use_calc_stream, stream)
         cdef int64_t duration = self.timeout if timeout is None else parse_duration(timeout)
         self.submit(work)
         start(work, duration / 1e9)

@@ -3,10 +3,12 @@ from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import Context
 from types import CodeType
-from typing import Any, Generic, Self, TypeAlias, TypeVar, Unpack, final, overload
+from typing import Any, Final, Generic, Self, TypeAlias, TypeVar, Unpack, final, overload
 
 from aiocoll._calls import AnySource, Call, CollectiveOptions, MessageOptions, ReduceOp, Request
-from aiocoll._dtypes import Array
+from aiocoll._device.side import DeviceSide
+from aiocoll._device.transfers import Uneven
+from aiocoll._dtypes import Array, Dtype
 from aiocoll._group import ProcessGroup
 from aiocoll._tuning import Tuning
 from aiocoll.contract import Link, NativeLink
@@ -23,6 +25,39 @@ def parse_integer(value: object, role: str) -> int: ...
 def parse_rank(value: object, size: int, role: str) -> int: ...
 def parse_duration(value: object) -> int: ...
 def service_waker() -> Waker: ...
+def note_cupy_type(kind: type) -> None: ...
+def address_of(array: Array) -> int: ...
+def make_shadow(
+    owner: object,
+    pointer: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None,
+    dtype: Dtype,
+) -> Array: ...
+
+@final
+class DeviceCall:
+    work: Final[Work[Any]]
+    side: Final[DeviceSide]
+    stream: Final[Any]
+    owner: Final[Any]
+    source: Final[Array | None]
+    target: Final[Array | None]
+    uneven: Final[Uneven | None]
+    ticket: Final[Array]
+    overlaps: Final[bool]
+    on_calc_stream: Final[bool]
+    is_submitted: Final[bool]
+    value: Final[Any]
+    deadline: Final[float]
+    name: Final[bytes | None]
+    verb: Final[str]
+    peer: Final[int]
+    reduce_op: Final[ReduceOp]
+    kind: Final[int]
+    dense: Final[tuple[int, int, int, int] | None]
+    def submit(self) -> None: ...
+    def release_arrays(self) -> None: ...
 
 @final
 class Waker:
@@ -101,6 +136,7 @@ class Work(Generic[_T_co]):
 
 class Group:
     _closed: bool
+    _side: DeviceSide | None
     @property
     def rank(self) -> int: ...
     @property

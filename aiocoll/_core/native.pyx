@@ -31,6 +31,7 @@ import numpy as np
 
 from aiocoll import _arrays, _dtypes
 from aiocoll._calls import ANY, MAX_NAME_BYTES, MAX_TAG, VERBS, Call, ReduceOp
+from aiocoll._device import shadows
 from aiocoll._errors import CommunicationError
 from aiocoll._plans import flat
 
@@ -39,6 +40,7 @@ cnp.import_array()
 include "engine.pxi"
 include "arguments.pxi"
 include "operands.pxi"
+include "devices.pxi"
 include "work.pxi"
 include "waking.pxi"
 include "waiting.pxi"

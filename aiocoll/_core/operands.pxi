@@ -63,6 +63,11 @@ cdef object take_payload(View *view):
 cdef inline cnp.ndarray as_array(x, bint writes):
     if cnp.PyArray_CheckExact(x) and (not writes or cnp.PyArray_ISCARRAY(<cnp.ndarray>x)):
         return <cnp.ndarray>x
+    cdef cnp.ndarray shadow
+    if type(x) is cupy_type:
+        shadow = make_shadow(x, x.data.ptr, x.shape, x.strides, x.dtype)
+        if cnp.PyArray_IS_C_CONTIGUOUS(shadow):
+            return shadow
     return adapt(x, writes)
 
 
@@ -110,9 +115,9 @@ cdef int check_rivals(Work work, Claim *claim, cnp.ndarray array) except -1:
         claims_search(read_memory, claim, list_rival, <void *>rivals)
     for index in range(0, len(rivals), 2):
         rival = rivals[index]
-        if op_state(rival.op) == STATE_FINISHED:
+        if op_state(rival.op) == STATE_FINISHED and not rival.lent:
             rival.make_way(claim.writes)
-        elif not share_a_byte(array, rivals[index + 1]):
+        elif follows_on_stream(work, rival) or not share_a_byte(array, rivals[index + 1]):
             continue
         elif rival is work:
             raise ValueError("two of this call's output arrays overlap")
@@ -166,6 +171,9 @@ cdef int attach(Work work, View *view, cnp.ndarray array, bint writes, Work writ
     """Describe and claim an array. An input that `writer` would overwrite is copied first."""
     cdef Layout layout = layout_of(array)
     cdef int index
+    if not cnp.PyArray_CheckExact(array) and is_on_device(array):
+        return attach_on_device(work, view, array, writes, writer)
+    work.has_host_arrays = True
     if type(array) is Joined:
         view_init_segments(view, len(array.parts), layout.itemsize)
         for index, part in enumerate(array.parts):

@@ -23,6 +23,10 @@ cdef class Work:
     cdef object code
     cdef int instruction, waiters, declared_peer
     cdef bint submitted, synchronous, explicitly_async, reduces, observed, settled, consumed
+    cdef object stream  # As the caller gave it.
+    cdef DeviceCall device  # Only during the call.
+    cdef bint on_calc_stream, has_host_arrays
+    cdef bint lent  # The device side has its arrays, however this operation stands.
     cdef Claim *claims
     cdef Claim first_claim
     cdef View views[2]
@@ -96,7 +100,8 @@ cdef class Work:
         return self.op
 
     cdef int retire(self) except -1:
-        drop_claims(self)
+        if not self.lent:
+            drop_claims(self)
         if self.group.engine.trace is not None and self.op.finished_at:
             call = self._call()
             self.op.finished_at = 0
@@ -105,6 +110,8 @@ cdef class Work:
 
     cdef int make_way(self, bint for_writer) except -1:
         """Give up the arrays of a finished operation, which something else is about to use."""
+        if self.lent:
+            return 0
         if self.op.kind == OP_RECEIVE and self.submitted and not self.consumed:
             if not for_writer:
                 return 0

@@ -15,6 +15,7 @@ from aiocoll._joining.meeting import Meeting
 from aiocoll._tuning import KIB, MIB, Tuning
 from aiocoll.contract import Connect, Link, NativeLink
 
+AUTOMATIC = ("auto", "nccl")  # Both choose the host's links, and use NCCL for device arrays.
 _ENTRY_POINTS = "aiocoll.transports"
 _logger = logging.getLogger("aiocoll")
 _found: dict[str, Connect] = {}
@@ -36,12 +37,8 @@ class Network:
 def find_transport(name: str) -> Connect:
     if name not in _found:
         published = metadata.entry_points(group=_ENTRY_POINTS)
-        if name == "nccl" and name not in published.names:
-            raise CommunicationError(
-                'this version of aiocoll has no nccl transport; use "auto" with host arrays'
-            )
         if name not in published.names:
-            known = ", ".join(["auto", *sorted(published.names)])
+            known = ", ".join([*AUTOMATIC, *sorted(published.names)])
             raise ValueError(f"transport must be one of {known}; not {name!r}")
         _found[name] = published[name].load()
     return _found[name]
@@ -107,7 +104,7 @@ def connect(meeting: Meeting, transport: str) -> Network:
             for peer in peers:
                 routes[peer] = links[-1]
 
-        if transport != "auto":
+        if transport not in AUTOMATIC:
             if others:
                 route(transport, others)
         elif others:

@@ -98,6 +98,7 @@ typedef struct Op {
     Element element;
     Reduction reduction;
     int verb;
+    bool waits_for_receive; /* of a send, however small */
     const char *name;
     int name_bytes;
     void *owner;

@@ -53,7 +53,7 @@ Op *op_new(OpKind kind, Context *context, int64_t started)
     op->entry = NULL;
     op->watches = NULL;
     op->record = NULL;
-    op->moving = op->was_matched = false;
+    op->moving = op->was_matched = op->waits_for_receive = false;
     op->receive.message = NULL;
     return op;
 }

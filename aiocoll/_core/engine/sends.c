@@ -29,7 +29,8 @@ void send_start(Engine *engine, Op *op)
 
     Header offer = {.kind = FRAME_OFFER, .context = op->context->node.key, .key = op->key,
                     .digest = op->dtype, .clock = bytes};
-    if (bytes <= engine->settings.eager_bytes && eager_cost(bytes) <= peer->credit) {
+    if (bytes <= engine->settings.eager_bytes && eager_cost(bytes) <= peer->credit
+        && !op->waits_for_receive) {
         peer->credit -= eager_cost(bytes);
         offer.flags = OFFER_INLINE;
         read_next(op, frame_begin(engine, rank, bytes), bytes);

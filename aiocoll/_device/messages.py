@@ -1,0 +1,263 @@
+"""Sends and receives of device arrays.
+
+The engine matches a ticket in place of the array, which gives tags, any-source receives, order and
+withdrawal as on the host. The data follows once a receive has the ticket. It lands in a buffer that
+outlives a withdrawn receive, unless the receive is synchronous, and so cannot be withdrawn.
+"""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiocoll._core.native import DeviceCall, address_of
+from aiocoll._device import shadows
+from aiocoll._device.operation import Operation
+from aiocoll._device.scratch import Scratch
+from aiocoll._device.seam import Stream
+from aiocoll._dtypes import Array
+from aiocoll._promises import Latch
+
+if TYPE_CHECKING:
+    from aiocoll._device.side import DeviceSide, Transport
+
+_EAGER_SENDS = 128
+# A transfer cannot be withdrawn, only aborted, so a deadline that is close gives it this long.
+_MATCHED_SECONDS = 5.0
+
+
+class Arrival(Operation):
+    """The data of one ticket, on its way into a buffer."""
+
+    peer: int
+    number: int
+    nbytes: int
+    buffer: Array | None = None  # Device or pinned memory. None if `taker` has it.
+    taker: "Receive | None" = None
+
+
+class Receive(Operation):
+    _forget_arrival: Callable[[], object] | None = None
+    _is_taken = False
+
+    def take(self) -> bool:
+        """Consume the message, unless this has been withdrawn."""
+        with self.lock:
+            if not self._is_taken and not self.opening.cancelled():
+                self._is_taken = True
+                self.opening._settle_unobserved()
+                if self._forget_arrival is not None:
+                    self._forget_arrival()
+            return self._is_taken
+
+    def consume(self) -> None:
+        self.take()
+
+    def withdraw(self) -> bool:
+        with self.lock:
+            if self._is_taken or not self.opening.cancel():
+                return False
+            if self.is_tracked:  # A copy into `out` may be under way, and must not come later.
+                self.order_before(self.calc_stream)
+                self.order_before(self.current_stream())
+            error = asyncio.CancelledError(f"{self.opening._call()} was withdrawn")
+            self.end(error=error)
+            self.error = error  # Even if it had finished.
+        return True
+
+
+class SendReceive(Operation):
+    """Both halves of a sendrecv. Either's failure ends it."""
+
+    def __init__(self, halves: list[Operation], result: Any) -> None:
+        super().__init__(halves[0].call, halves[0].stream, internal=True)
+        self.result, self._halves = result, halves
+        for half in halves:
+            half.launched.when_open(self._review)
+            half.over.when_open(self._review)
+
+    def _review(self) -> None:
+        if errors := [half.error for half in self._halves if half.error is not None]:
+            if self.end(error=errors[0]):
+                self._halves[0].withdraw()
+        elif all(half.over.is_open for half in self._halves):
+            self.end()
+        elif all(half.launched.is_open for half in self._halves):
+            self.launched.open()
+
+    def track(self) -> None:
+        for half in self._halves:
+            if half.launched.is_open:
+                half.track()
+
+    def failure(self) -> BaseException | None:
+        failures = [half.failure() for half in self._halves]
+        return self.error or next((error for error in failures if error is not None), None)
+
+    def order_before(self, stream: Stream) -> None:
+        for half in self._halves:
+            if half.launched.is_open:
+                half.order_before(stream)
+
+    def consume(self) -> None:
+        self._halves[0].consume()
+
+    def withdraw(self) -> bool:
+        if withdrawn := self._halves[0].withdraw():
+            self.error = self._halves[0].error
+        return withdrawn
+
+
+class Messenger:
+    def __init__(self, side: "DeviceSide") -> None:
+        self._side = side
+        self._numbers = itertools.count()
+        self._eager: set[Operation] = set()
+        self._arrivals: dict[tuple[int, int], Arrival] = {}
+
+    def start(self, receive: DeviceCall | None, send: DeviceCall | None) -> list[Operation]:
+        """The receive, if there is one, comes first in the list."""
+        side = self._side
+        side.transport.check()
+        # The send first, so that its copy is launched before `out` is written.
+        halves = [] if send is None else [self._start_send(send)]
+        if receive is not None:
+            operation = Receive(receive, side.transport.ordered_stream)
+            operation.follow_calculation()
+            receive.submit()
+            side.spawn(operation, self._receive(operation))
+            halves.insert(0, operation)
+        return halves
+
+    def _transport_to(self, peer: int) -> "Transport":
+        # NCCL would need both halves of a message to oneself in one call.
+        return self._side.staging if peer == self._side.rank else self._side.transport
+
+    def _start_send(self, call: DeviceCall) -> Operation:
+        side, source, peer = self._side, call.source, call.peer
+        assert source is not None
+        transport, stream = self._transport_to(peer), side.transport.ordered_stream
+        lane = transport.lane_between(side.rank, peer)
+        number = call.ticket[0] = next(self._numbers)
+        send = Operation(call, stream)
+        send.follow_calculation()
+        is_eager = (
+            source.nbytes <= side.eager_bytes
+            and len(self._eager) < _EAGER_SENDS
+            and not send.on_calc_stream
+            and send.deadline == float("inf")
+            and lane.breakdown is None
+            and side.is_present(peer)
+        )
+        copier = None
+        if is_eager or call.overlaps:
+            # One of the two is the user's operation, and both run on its stream.
+            other = Operation(call, send.stream, internal=True)
+            copier, carrier = (send, other) if is_eager else (other, send)
+            if not is_eager:
+                copier.follow_calculation()
+            copy, _ = shadows.allocate(
+                side.gpu, send.stream, [source.nbytes], np.dtype(np.uint8), as_tensor=False
+            )
+            carrier.kept.append(copy)
+            side.spawn(copier, self._copy(copier, source, copy))
+            source = copy
+        else:
+            carrier = send
+        if is_eager:
+            self._eager.add(carrier)
+            carrier.over.when_open(lambda: self._eager.discard(carrier))
+        carrier.lane, carrier.instance = lane, f"message {side.rank} {number}"
+
+        def pack(scratch: Scratch) -> int:
+            if copier is not None and copier.error is not None:
+                raise copier.error
+            return scratch.packed(source)
+
+        async def carry() -> None:
+            await call.work
+            _extend_deadline(carrier)
+            async with side.guarding(carrier):
+                await transport.send(carrier, peer, number, pack, source.nbytes)
+
+        call.submit()
+        side.spawn(carrier, carry())
+        return send
+
+    async def _copy(self, copier: Operation, source: Array, copy: Array) -> None:
+        async with self._side.guarding(copier):
+            launch = await self._side.launch(
+                copier, lambda scratch: scratch.pack(source, address_of(copy))
+            )
+            await self._side.finish(copier, launch)
+
+    async def _receive(self, receive: Receive) -> None:
+        side, ticket, matched = self._side, receive.opening, Latch()
+        ticket._follow(matched.open)
+        await matched
+        with receive.lock:
+            if (error := ticket.exception()) is not None:
+                raise error
+            assert ticket.source is not None
+            key = (ticket.source, int(receive.call.ticket[0]))
+            receive._forget_arrival = lambda: self._arrivals.pop(key, None)
+        if (arrival := self._arrivals.get(key)) is None:
+            arrival = self._arrivals[key] = self._fetch(receive, *key)
+        receive.lane, receive.instance = arrival.lane, arrival.instance
+        _extend_deadline(receive)
+        try:
+            if arrival.over.is_open and arrival.error is None:  # Safe from any later failure.
+                receive.lane = side.staging.lane_between(key[0], side.rank)
+            async with side.guarding(receive):
+                await self._deliver(arrival, receive)
+        except BaseException:
+            receive.take()  # The message is lost, and must not hold up those behind it.
+            raise
+
+    def _fetch(self, receive: Receive, peer: int, number: int) -> Arrival:
+        side, target, transport = self._side, receive.call.target, self._transport_to(peer)
+        assert target is not None
+        arrival = Arrival(receive.call, side.transport.ordered_stream, internal=True)
+        arrival.peer, arrival.number, arrival.nbytes = peer, number, target.nbytes
+        arrival.lane = transport.lane_between(peer, side.rank)
+        arrival.instance, arrival.deadline = f"message {peer} {number}", float("inf")
+        arrival.error_was_seen = True  # Its receive reports it.
+        arrival.taker = receive if receive.opening.is_sync() else None
+
+        async def fetch() -> None:
+            async with side.guarding(arrival):
+                await transport.fetch(arrival)
+
+        side.spawn(arrival, fetch())
+        return arrival
+
+    async def _deliver(self, arrival: Arrival, receive: Receive) -> None:
+        await arrival.launched
+        if arrival.error is not None:
+            raise arrival.error
+        if arrival.buffer is None:
+            await self._side.finish(receive, receive.watch())
+            return
+        target, buffer = receive.call.target, arrival.buffer
+        assert target is not None
+
+        def copy_out() -> None:
+            with receive.lock:
+                if receive.over.is_open:
+                    return
+                receive.is_tracked = True  # The buffer must outlive the copy.
+                receive.kept.append(buffer)
+                with receive.launching() as scratch:
+                    arrival.order_before(receive.stream)
+                    room = scratch.room_for(target)
+                    scratch.copy(room, address_of(buffer), target.nbytes)
+                    scratch.unpack(target, room)
+
+        await self._side.finish(receive, await self._side.run(receive, copy_out))
+
+
+def _extend_deadline(operation: Operation) -> None:
+    operation.deadline = max(operation.deadline, time.monotonic() + _MATCHED_SECONDS)

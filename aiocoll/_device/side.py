@@ -1,0 +1,353 @@
+"""The device side of one group: its stream, and the tasks that carry out its operations."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import TYPE_CHECKING, Any, Protocol
+
+from aiocoll import _torch_tensors
+from aiocoll._calls import Kind, Presence
+from aiocoll._core.native import DeviceCall, Work
+from aiocoll._device import choice, shadows
+from aiocoll._device.conductor import Conductor
+from aiocoll._device.lanes import Breakdown, Lane
+from aiocoll._device.messages import Arrival, Messenger, SendReceive
+from aiocoll._device.operation import Operation
+from aiocoll._device.roll_call import RollCalls
+from aiocoll._device.scratch import Scratch
+from aiocoll._device.seam import Stream
+from aiocoll._device.staging import Staging
+from aiocoll._device.transfers import Even, Uneven
+from aiocoll._device.work import DeviceWork, PendingWork
+from aiocoll._dtypes import Array
+from aiocoll._joining.routing import AUTOMATIC
+from aiocoll._promises import Ending, Latch
+
+if TYPE_CHECKING:
+    from aiocoll._group import ProcessGroup
+
+_logger = logging.getLogger("aiocoll")
+_CONTROL_CONTEXT = 1 << 63
+_ROLL_CALL_SECONDS = 2.0
+
+
+class Transport(Protocol):
+    """Moves the data of matched operations. Its coroutines run on the conductor."""
+
+    @property
+    def ordered_stream(self) -> Stream:
+        """For all but unchecked collectives."""
+
+    def check(self) -> None:
+        """Raises if it cannot work here."""
+
+    def start(self, call: DeviceCall) -> "DeviceWork[Any]":
+        """A collective. It may raise only before it submits the opening."""
+
+    def lane_between(self, source: int, target: int) -> Lane: ...
+
+    async def send(
+        self, send: Operation, peer: int, number: int, pack: Callable[[Scratch], int], nbytes: int
+    ) -> None: ...
+
+    async def fetch(self, arrival: Arrival) -> None: ...
+
+    def has_called(self, instance: str) -> bool: ...
+
+    def hear(self, peer: int, fields: dict[str, Any]) -> None: ...
+
+    def break_all(self, breakdown: Breakdown) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+class DeviceSide:
+    """It does not refer to its group, so that a group that is dropped still closes."""
+
+    def __init__(self, group: "ProcessGroup") -> None:
+        runtime, options = group._runtime, group._options
+        self.gpu = choice.gpu_for(options.device, runtime.network)
+        self.rank, self.size, self.check = group.rank, group.size, options.check
+        self.timeout, self.eager_bytes = options.timeout, runtime.network.tuning.eager_bytes
+        self.identity = f"{runtime.network.world_id} {group._context}"
+        self.stream = self.gpu.new_stream(urgent=True)
+        self.closed = Latch()
+        # What follows the match has a group of its own, which outlasts the user's as it closes.
+        self.control = group._make(
+            runtime,
+            dataclasses.replace(options, sync_op=False, serializer=json, timeout=math.inf),
+            group._context ^ _CONTROL_CONTEXT,
+            group._members,
+            f"{group._label}:device",
+            hidden=True,
+        )
+        self.conductor, self.station = Conductor.join(self.gpu)
+        self._operations: set[Operation] = set()
+        self._chores: set[asyncio.Task[None]] = set()
+        self._unreported: list[Operation] = []
+        self._is_closing = self._is_aborted = False
+        self._messenger, self._roll_calls = Messenger(self), RollCalls(self)
+        self.staging = Staging(self)
+        self.transport: Transport = self.staging
+        if options.transport in AUTOMATIC:
+            from aiocoll.transports.nccl import Nccl  # It builds on this package.
+
+            self.transport = Nccl(self)
+        self.start = self.transport.start
+        runtime.listeners[self.control._context] = self._hear_soon
+
+    # At the call, on the user's thread. The compiled core calls these, and `start`.
+
+    def calculation_stream(self, owner: Any, stream: Any) -> Stream:
+        if owner is not None and (index := shadows.device_of(owner)) not in (self.gpu.index, None):
+            raise ValueError(
+                f"this array is on device {index}, but the group uses device {self.gpu.index}. "
+                "Call group.device.use() before you make arrays, or pass device= to init"
+            )
+        if stream is None:
+            return shadows.current_stream(self.gpu, owner)
+        return self.gpu.as_stream(stream)
+
+    def allocate(self, model: Array, shape: tuple[int, ...], stream: Stream) -> tuple[Array, Any]:
+        as_tensor = _torch_tensors.is_tensor(shadows.owner_of(model))
+        return shadows.allocate(self.gpu, stream, shape, model.dtype, as_tensor=as_tensor)
+
+    def start_messages(
+        self, receive: DeviceCall | None, send: DeviceCall | None, out: Any, *, is_pair: bool
+    ) -> "DeviceWork[Any]":
+        for call in filter(None, (receive, send)):
+            self._refuse_capture(call)
+        halves = self._messenger.start(receive, send)
+        return PendingWork(SendReceive(halves, out) if is_pair else halves[0])
+
+    def _refuse_capture(self, call: DeviceCall) -> None:
+        with self.gpu.using():
+            is_capturing = call.stream.is_capturing()
+        if is_capturing:
+            raise RuntimeError(
+                "a CUDA graph can capture only an unnamed collective with use_calc_stream=True, "
+                "in a group with check=False on NCCL. Make the same call once before the capture"
+            )
+
+    def prepare(self, call: DeviceCall, stream: Stream) -> Operation:
+        self._refuse_capture(call)
+        operation = Operation(call, stream)
+        operation.follow_calculation()
+        return operation
+
+    def hand_over(
+        self, operation: Operation, steps: Coroutine[Any, Any, None]
+    ) -> "DeviceWork[Any]":
+        self.spawn(operation, steps)
+        return PendingWork(operation)
+
+    def is_present(self, member: int) -> bool:
+        return bool(self.control._presence(member)[0] == Presence.PRESENT)
+
+    def spawn(self, operation: Operation, steps: Coroutine[Any, Any, None]) -> None:
+        """Tasks start in the order of these calls."""
+
+        def begin() -> None:
+            self._operations.add(operation)
+            operation.task = asyncio.create_task(steps)
+            operation.task.add_done_callback(lambda task: self._retire(operation, task))
+            if self._is_aborted:
+                operation.task.cancel()
+
+        if not self.call_soon(begin):
+            steps.close()
+            operation.end(error=Breakdown("closed").error_for(operation.opening, operation.lane))
+
+    def track_late(self, operation: Operation) -> None:
+        """An operation on the calculation stream has been given an event."""
+        if self.closed.is_open:  # Closing has waited for it.
+            operation.end(error=operation.failure())
+            return
+        duration = operation.call.deadline - operation.opening._call().started / 1e9
+        operation.deadline = time.monotonic() + duration
+
+        async def follow() -> None:
+            async with self.guarding(operation):
+                await self.finish(operation, operation.watch())
+
+        self.spawn(operation, follow())
+
+    def call_soon(self, callback: Callable[[], object]) -> bool:
+        """On the conductor. False if it is too late for that."""
+        with contextlib.suppress(RuntimeError):
+            if not self.closed.is_open:
+                self.conductor.loop.call_soon_threadsafe(callback)
+                return True
+        return False
+
+    # The steps of an operation, on the conductor.
+
+    async def match(self, operation: Operation) -> Even | Uneven | None:
+        """What there is to move, once all ranks have called it. None if that has ended it."""
+        if not operation.call.is_submitted:
+            return Even.of(operation.call)
+        packets = await operation.opening
+        matched = operation.opening._call()
+        operation.instance = operation.instance or f"{matched.key:x}.{matched.clock:x}"
+        if (transfer := operation.call.uneven) is None:
+            return Even.of(operation.call)
+        if (expected := transfer.expect(packets)) is None:
+            operation.result = transfer.unpack(packets)
+            operation.end()
+            return None
+        transfer.expected = expected
+        return transfer
+
+    def control_options(self, operation: Operation) -> dict[str, Any]:
+        """The roll call comes first: this timeout only clears up after it."""
+        seconds = max(0.0, operation.deadline - time.monotonic()) + _ROLL_CALL_SECONDS
+        return {"name": operation.instance, "timeout": seconds}
+
+    @contextlib.asynccontextmanager
+    async def guarding(self, operation: Operation) -> AsyncIterator[None]:
+        """Peers may be inside NCCL by now, so any failure in here breaks the lane."""
+        lane, timer = operation.lane, None
+        if operation.deadline < math.inf:
+            timer = self.conductor.loop.call_at(
+                operation.deadline, lambda: self.start_chore(self._roll_calls.time_out(operation))
+            )
+        try:
+            if lane.breakdown is not None:
+                raise lane.breakdown.error_for(operation.opening, lane)
+            lane.operations.add(operation)
+            try:
+                yield
+            finally:
+                lane.operations.discard(operation)
+        except (Exception, asyncio.CancelledError) as error:
+            lane.break_down(
+                Breakdown("closed") if self._is_aborted else Breakdown.of(error, self.rank)
+            )
+            assert lane.breakdown is not None
+            cause = None if lane.breakdown.kind != "fault" else error
+            raise lane.breakdown.error_for(operation.opening, lane) from cause
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    async def run(self, operation: Operation, job: Callable[[], None]) -> Ending | None:
+        """`job` launches the operation. Gives what to wait for, if it has an event."""
+        await self.station.launcher.run(job)
+        return operation.watch()
+
+    async def launch(self, operation: Operation, job: Callable[[Scratch], None]) -> Ending | None:
+        def launch() -> None:
+            with operation.launching() as scratch:
+                job(scratch)
+
+        return await self.run(operation, launch)
+
+    async def wait_for_device(self, launch: Ending | None) -> None:
+        if launch is not None:
+            await launch.over
+            if launch.error is not None:
+                raise launch.error
+
+    async def finish(self, operation: Operation, launch: Ending | None) -> None:
+        operation.launched.open()
+        await self.wait_for_device(launch)
+        if (breakdown := operation.lane.breakdown) is not None:
+            raise breakdown.error_for(operation.opening, operation.lane)
+        if launch is not None:
+            operation.kept.clear()
+            operation.end()
+
+    def _retire(self, operation: Operation, task: "asyncio.Task[None]") -> None:
+        if operation.task is task:
+            self._operations.discard(operation)
+            operation.task = None
+        operation.watch()  # If it failed, the device may still be using its arrays.
+        error = task.exception() if not task.cancelled() else None
+        if task.cancelled():
+            error = Breakdown("closed").error_for(operation.opening, operation.lane)
+        was_launched = operation.launched.is_open
+        if error is not None and operation.end(error=error) and not self._is_aborted:
+            is_send = operation.call.verb == "send"
+            if (was_launched or is_send) and len(self._unreported) < 8:
+                self._unreported.append(operation)
+
+    def start_chore(self, steps: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = asyncio.create_task(steps)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+        return task
+
+    # Notices between the device sides of the members.
+
+    def tell(self, member: int, **fields: Any) -> None:
+        control = self.control
+        if not control._closed:
+            control._runtime.tell(
+                control._members[member], "device", context=control._context, **fields
+            )
+
+    def _hear_soon(self, peer: int, fields: dict[str, Any]) -> None:
+        listener = self._roll_calls if "number" in fields else self.transport
+        self.call_soon(lambda: listener.hear(self.control._members.index(peer), fields))
+
+    def has_reached(self, instance: str) -> bool:
+        """Whether this rank has done all that it can. It may be waiting for another."""
+        operations = [each for each in self._operations if each.instance == instance]
+        return self.transport.has_called(instance) and all(
+            operation.calculation_is_done() for operation in operations
+        )
+
+    # Ending.
+
+    def close(self, goodbye: "Work[None]") -> None:
+        """Let the operations finish, then free everything and open `closed`."""
+        if not self._is_closing:
+            self._is_closing = True
+            self.call_soon(lambda: self.start_chore(self._close(goodbye)))
+
+    def abort(self, error: BaseException | None) -> None:
+        if not self.closed.is_open:
+            self._is_aborted = True
+            self.control._abort_for(error)
+            self.call_soon(self._fail_everything)
+
+    def _fail_everything(self) -> None:
+        self.transport.break_all(Breakdown("closed"))
+        for operation in list(self._operations):
+            if operation in operation.lane.operations:
+                operation.lane.break_down(Breakdown("closed"))
+            elif operation.task is not None:
+                operation.task.cancel()
+
+    async def _drain(self) -> None:
+        while tasks := [each.task for each in self._operations if each.task is not None]:
+            await asyncio.wait(tasks)
+            await asyncio.sleep(0)  # They retire in a callback.
+
+    async def _close(self, goodbye: "Work[None]") -> None:
+        try:
+            await goodbye
+            try:
+                await asyncio.wait_for(self._drain(), min(self.timeout, 1e9))
+            except TimeoutError:
+                self.abort(None)
+                await self._drain()
+            await self.transport.close()
+            if self.control._unfinished([Kind.COLLECTIVE, Kind.SEND]):  # Left by a failure.
+                self.control.abort()
+            await self.control.aclose()
+        finally:
+            for operation in self._unreported:
+                if not operation.error_was_seen:
+                    _logger.warning("an operation failed after its call: %s", operation.error)
+            for chore in self._chores - {asyncio.current_task()}:
+                chore.cancel()
+            del self.control._runtime.listeners[self.control._context]
+            self._messenger = Messenger(self)  # Drops the messages that were never taken.
+            self.conductor.leave()
+            self.closed.open()

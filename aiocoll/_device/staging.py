@@ -1,0 +1,165 @@
+"""Device arrays through pinned host memory and the host's own operations.
+
+It needs no NCCL, and lets ranks share a GPU.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiocoll._core.native import DeviceCall, address_of
+from aiocoll._device.lanes import Lane
+from aiocoll._device.operation import Operation
+from aiocoll._device.scratch import Scratch
+from aiocoll._device.transfers import Even, Uneven
+from aiocoll._dtypes import Array
+
+if TYPE_CHECKING:
+    from aiocoll._device.messages import Arrival
+    from aiocoll._device.side import DeviceSide
+    from aiocoll._device.work import DeviceWork
+
+_BYTE = np.dtype(np.uint8)
+
+
+class Staging:
+    def __init__(self, side: "DeviceSide") -> None:
+        self._side = side
+        self.ordered_stream = side.stream
+
+    def check(self) -> None:
+        """It needs nothing that the side lacks."""
+
+    def lane_between(self, source: int, target: int) -> Lane:
+        return Lane([source, target])  # With no communicator, each operation fails alone.
+
+    def start(self, call: DeviceCall) -> "DeviceWork[Any]":
+        operation = self._side.prepare(call, self._side.stream)
+        operation.is_tracked = True  # Only an event says when pinned memory may be touched.
+        operation.lane = Lane(range(self._side.size))
+        call.submit()
+        return self._side.hand_over(operation, self._collective(operation))
+
+    async def _collective(self, operation: Operation) -> None:
+        side = self._side
+        # One may read what the last has written, so it waits for that one's upload.
+        with side.station.join_line(side, operation.call.name) as place:
+            if (transfer := await side.match(operation)) is None:
+                return
+            async with side.guarding(operation):
+                await place.reach()
+                if isinstance(transfer, Even):
+                    upload = await self._even(operation, transfer)
+                else:
+                    upload = await self._uneven(operation, transfer)
+                launch = await side.run(operation, upload)
+                place.leave()
+                await side.finish(operation, launch)
+
+    async def _download(self, operation: Operation, job: Callable[[Scratch], None]) -> None:
+        await self._side.wait_for_device(await self._side.launch(operation, job))
+
+    def _pinned_copy(self, operation: Operation, scratch: Scratch, array: Array) -> Array:
+        pinned = self._pinned_like(operation, array)
+        scratch.copy(address_of(pinned), scratch.packed(array), array.nbytes)
+        return pinned
+
+    def _pinned_like(self, operation: Operation, array: Array) -> Array:
+        pinned = operation.gpu.allocate_pinned(array.shape, array.dtype)
+        operation.kept.append(pinned)
+        return pinned
+
+    def _upload(self, scratch: Scratch, pinned: Array, target: Array) -> None:
+        room = scratch.room_for(target)
+        scratch.copy(room, address_of(pinned), target.nbytes)
+        scratch.unpack(target, room)
+
+    async def _even(self, operation: Operation, call: Even) -> Callable[[], None]:
+        verb, source, target, op, root = call
+        host: dict[str, Array | None] = {"x": None, "out": None}
+
+        def download(scratch: Scratch) -> None:
+            if source is not None and (verb != "broadcast" or target is None):
+                host["x"] = self._pinned_copy(operation, scratch, source)
+            elif source is not None:
+                host["x"] = self._pinned_like(operation, source)
+            if target is not None:
+                host["out"] = host["x"] if target is source else self._pinned_like(operation, target)
+
+        await self._download(operation, download)
+        arguments: list[Any] = [host["x"], *([root] if root >= 0 else [])]
+        options = self._side.control_options(operation)
+        if verb in ("all_reduce", "reduce", "reduce_scatter", "scan"):
+            arguments.append(op)
+        if verb not in ("reduce", "broadcast", "scan"):
+            options["out"] = host["out"]
+        await getattr(self._side.control, verb)(*arguments, **options)
+
+        def upload() -> None:
+            with operation.launching() as scratch:
+                if target is not None and host["out"] is not None:
+                    self._upload(scratch, host["out"], target)
+
+        return upload
+
+    async def _uneven(self, operation: Operation, transfer: Uneven) -> Callable[[], None]:
+        parts = [np.empty(0, _BYTE)] * self._side.size
+
+        def download(scratch: Scratch) -> None:
+            copies: dict[int, Array] = {}  # One array may go to many.
+            for peer, array in transfer.sends.items():
+                if id(array) not in copies:
+                    copies[id(array)] = self._pinned_copy(operation, scratch, array)
+                parts[peer] = copies[id(array)].reshape(-1).view(_BYTE)
+
+        await self._download(operation, download)
+        options = self._side.control_options(operation)
+        arrived = await self._side.control.all_to_all_v(parts, **options)
+
+        def upload() -> None:
+            targets = transfer.allocate(operation)
+            with operation.launching() as scratch:
+                for peer, target in targets.items():
+                    pinned = self._pinned_like(operation, arrived[peer])
+                    pinned[:] = arrived[peer]
+                    self._upload(scratch, pinned, target)
+
+        return upload
+
+    async def send(
+        self, send: Operation, peer: int, number: int, pack: Callable[[Scratch], int], nbytes: int
+    ) -> None:
+        pinned = await self._allocate(nbytes)
+        send.is_tracked = True
+        send.kept.append(pinned)
+        await self._download(
+            send, lambda scratch: scratch.copy(address_of(pinned), pack(scratch), nbytes)
+        )
+        await self._side.control.send(pinned, peer, 2 * number)
+        send.kept.clear()
+        send.end()
+
+    async def fetch(self, arrival: "Arrival") -> None:
+        pinned = await self._allocate(arrival.nbytes)
+        arrival.buffer = await self._side.control.recv(pinned, arrival.peer, 2 * arrival.number)
+        arrival.end()
+
+    async def _allocate(self, nbytes: int) -> Array:
+        side = self._side
+        pinned: Array = await side.station.launcher.run(
+            lambda: side.gpu.allocate_pinned([nbytes], _BYTE)
+        )
+        return pinned
+
+    def has_called(self, instance: str) -> bool:
+        return True
+
+    def hear(self, peer: int, fields: dict[str, Any]) -> None:
+        """It sends no notices."""
+
+    def break_all(self, _breakdown: object) -> None:
+        """It has no lanes but those of its operations."""
+
+    async def close(self) -> None:
+        """It holds nothing."""

@@ -1,0 +1,245 @@
+"""When each operation of a group is launched, and on which communicator."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiocoll._core.native import DeviceCall
+from aiocoll._device import choice, seam, shadows
+from aiocoll._device.conductor import Place
+from aiocoll._device.lanes import Breakdown
+from aiocoll._device.operation import Operation
+from aiocoll._device.scratch import Scratch
+from aiocoll._device.seam import Stream
+from aiocoll._device.transfers import Even, Uneven
+from aiocoll._device.work import DeviceWork
+from aiocoll.transports.nccl._communicator import Communicator
+from aiocoll.transports.nccl._lowering import Lowering
+from aiocoll.transports.nccl._order import Order, Slot
+from aiocoll.transports.nccl._unchecked import Backlog, Unchecked
+
+if TYPE_CHECKING:
+    from aiocoll._device.messages import Arrival
+    from aiocoll._device.side import DeviceSide
+
+_INSPECTION_SECONDS = 0.05
+_BYTE = np.dtype(np.uint8)
+
+
+class Nccl:
+    """Collectives share one communicator. Messages have one for each direction of each pair, so
+    that those between live ranks outlast a third rank's failure."""
+
+    def __init__(self, side: "DeviceSide") -> None:
+        self._side = side
+        self._order: Order = side.station.shared.setdefault(Order, Order())
+        self._lanes: dict[str, Communicator] = {}
+        self._introductions: dict[str, asyncio.Task[None]] = {}
+        self._inspector: asyncio.Task[None] | None = None
+        self._matched = self._lane("collectives", range(side.size))
+        self._unchecked: Unchecked | None = None
+        self.ordered_stream: Stream = side.stream
+        if not side.check:
+            # Unchecked collectives have no place in the order, so the rest keep out of their way.
+            self.ordered_stream = side.gpu.new_stream(urgent=True)
+            backlog = side.station.shared.setdefault(Backlog, Backlog())
+            self._unchecked = Unchecked(side, self._lane("unchecked", range(side.size)), backlog)
+
+    @functools.cached_property
+    def _nccl(self) -> Any:
+        return seam.nccl()
+
+    def check(self) -> None:
+        self._nccl  # noqa: B018
+
+    def _lane(self, name: str, members: Sequence[int]) -> Communicator:
+        lane = self._lanes.get(name)
+        return lane or self._lanes.setdefault(name, Communicator(self._side, name, members))
+
+    def lane_between(self, source: int, target: int) -> Communicator:
+        return self._lane(f"{source} to {target}", [source, target])
+
+    # Collectives.
+
+    def start(self, call: DeviceCall) -> "DeviceWork[Any]":
+        side, unchecked = self._side, self._unchecked if call.name is None else None
+        if unchecked is not None and (work := unchecked.launch_here(call)) is not None:
+            return work
+        self.check()
+        operation = side.prepare(call, self.ordered_stream if unchecked is None else side.stream)
+        operation.lane = self._matched
+        if unchecked is None or unchecked.enlist(operation):
+            call.submit()
+        return side.hand_over(operation, self._collective(operation, unchecked))
+
+    async def _collective(self, operation: Operation, unchecked: Unchecked | None) -> None:
+        side, opening, lane = self._side, operation.opening, operation.lane
+        assert isinstance(lane, Communicator)
+        # Each takes its time after the last of its line has, and so is launched after it.
+        line = (side, operation.call.name) if unchecked is None else ("unchecked",)
+        with contextlib.ExitStack() as until_launch:
+            deciding = until_launch.enter_context(side.station.join_line("deciding", *line))
+            launching = until_launch.enter_context(side.station.join_line("launching", *line))
+            if unchecked is not None:
+                until_launch.enter_context(unchecked.waiting(operation))
+            if lane.breakdown is not None:
+                raise lane.breakdown.error_for(opening, lane)
+            if (transfer := await side.match(operation)) is None:
+                return
+            async with side.guarding(operation):
+                if operation.call.is_submitted:
+                    await self._take_turn(operation, lane, deciding, until_launch)
+                deciding.leave()
+                await launching.reach()
+                launch = await side.run(operation, lambda: self._launch(operation, transfer))
+                until_launch.close()
+                await side.finish(operation, launch)
+
+    async def _take_turn(
+        self, operation: Operation, lane: Communicator, place: Place, held: contextlib.ExitStack
+    ) -> None:
+        side = self._side
+        if lane.name not in self._introductions:
+            self._introductions[lane.name] = side.start_chore(self._introduce(lane))
+        await asyncio.shield(self._introductions[lane.name])
+        await place.reach()
+        slot = held.enter_context(self._propose(operation))
+        slot.decide(await side.control.all_reduce(slot.time, "max", **side.control_options(operation)))
+        place.leave()
+        await slot.is_first.wait()
+
+    def _propose(self, operation: Operation) -> Slot:
+        if self._inspector is None:
+            self._inspector = self._side.start_chore(self._inspect())
+        return self._order.propose(f"{self._side.identity} {operation.instance}")
+
+    async def _introduce(self, lane: Communicator) -> None:
+        side = self._side
+        own = [self._gpu_identity, self._nccl.get_unique_id().hex() if side.rank == 0 else None]
+        told = await side.control.all_gather_object(own, name=f"introduce {lane.name}")
+        choice.require_own_gpus({rank: identity for rank, (identity, _) in enumerate(told)})
+        lane.unique_id = bytes.fromhex(told[0][1])
+
+    @functools.cached_property
+    def _gpu_identity(self) -> str | None:
+        return choice.identity_for_nccl(self._side.gpu)
+
+    def _launch(self, operation: Operation, transfer: Even | Uneven) -> None:
+        targets = transfer.allocate(operation) if isinstance(transfer, Uneven) else {}
+        with operation.launching() as scratch:
+            lowering = Lowering(self._connect(operation), self._side.rank, self._side.size, scratch)
+            if isinstance(transfer, Even):
+                lowering.even(transfer)
+            else:
+                lowering.uneven(transfer.sends, targets, operation.call.overlaps)
+
+    def _connect(self, operation: Operation) -> Any:
+        lane = operation.lane
+        assert isinstance(lane, Communicator)
+        if not operation.is_tracked:
+            lane.untracked_stream = operation.stream
+        return lane.connect()
+
+    # Messages. The receiver proposes a time, and the sender, who has the id, decides.
+
+    async def send(
+        self, send: Operation, peer: int, number: int, pack: Callable[[Scratch], int], nbytes: int
+    ) -> None:
+        side, lane = self._side, self.lane_between(self._side.rank, peer)
+        proposal, identity = await side.control.recv_object(peer, 2 * number)
+        lane.unique_id = lane.unique_id or self._nccl.get_unique_id()
+
+        def launch_send(scratch: Scratch) -> None:
+            comm = self._connect(send)
+            if nbytes:
+                comm.send(pack(scratch), nbytes, self._nccl.NCCL_UINT8, 1, scratch.stream.ptr)
+
+        choice.require_own_gpus({side.rank: self._gpu_identity, peer: identity})
+        with self._propose(send) as slot:
+            slot.decide(max(slot.time, proposal))
+            await side.control.send_object([slot.time, lane.unique_id.hex()], peer, 2 * number + 1)
+            await slot.is_first.wait()
+            launch = await side.launch(send, launch_send)
+        await side.finish(send, launch)
+
+    async def fetch(self, arrival: "Arrival") -> None:
+        side, peer, nbytes = self._side, arrival.peer, arrival.nbytes
+
+        def receive(operation: Operation, target: Any) -> None:
+            with operation.launching() as scratch:
+                comm, room = self._connect(operation), scratch.room_for(target)
+                if nbytes:
+                    comm.recv(room, nbytes, self._nccl.NCCL_UINT8, 0, scratch.stream.ptr)
+                scratch.unpack(target, room)
+
+        def launch_receive() -> None:
+            if arrival.taker is not None and arrival.taker.take():
+                receive(arrival.taker, arrival.taker.call.target)
+            else:
+                arrival.buffer, _ = shadows.allocate(
+                    side.gpu, arrival.stream, [nbytes], _BYTE, as_tensor=False
+                )
+                receive(arrival, arrival.buffer)
+
+        with self._propose(arrival) as slot:
+            await side.control.send_object([slot.time, self._gpu_identity], peer, 2 * arrival.number)
+            decision, unique_id = await side.control.recv_object(peer, 2 * arrival.number + 1)
+            self.lane_between(peer, side.rank).unique_id = bytes.fromhex(unique_id)
+            slot.decide(decision)
+            await slot.is_first.wait()
+            launch = await side.run(arrival, launch_receive)
+        await side.finish(arrival, launch)
+
+    # Failures, and the end.
+
+    async def _inspect(self) -> None:
+        while True:
+            await asyncio.sleep(_INSPECTION_SECONDS)
+            failed = self._side.control.failed_ranks
+            for lane in list(self._lanes.values()):
+                lane.inspect(failed)
+            if self._unchecked is not None:
+                self._unchecked.inspect()
+
+    def has_called(self, instance: str) -> bool:
+        return self._unchecked is None or self._unchecked.has_called(instance)
+
+    def hear(self, peer: int, fields: dict[str, Any]) -> None:
+        if "lane" in fields:
+            ends = fields["lane"].split(" to ")
+            lane = self.lane_between(*map(int, ends)) if ends[1:] else self._lanes.get(ends[0])
+            if lane is not None:
+                lane.hear(Breakdown(*fields["breakdown"]))
+        elif self._unchecked is not None:
+            self._unchecked.hear_total(peer, fields["total"])
+
+    def break_all(self, breakdown: Breakdown) -> None:
+        for lane in list(self._lanes.values()):
+            lane.break_down(breakdown)
+
+    async def _wait_for_untracked(self, lane: Communicator) -> None:
+        side, deadline = self._side, time.monotonic() + self._side.timeout
+        if lane.untracked_stream is not None and lane.breakdown is None:
+            stream = side.gpu.for_any_thread(lane.untracked_stream)
+            passed = side.station.watcher.watch(stream, side.gpu.record(stream), stream).over
+            while lane.breakdown is None and not passed.is_open:
+                if time.monotonic() > deadline:
+                    lane.break_down(Breakdown("timeout"))
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(passed, _INSPECTION_SECONDS)
+
+    async def close(self) -> None:
+        if self._unchecked is not None:
+            self._unchecked.tell_total()
+        lanes = sorted(self._lanes.values(), key=lambda lane: lane.name)  # As the peers do.
+        for lane in lanes:
+            await self._wait_for_untracked(lane)
+        if self._inspector is not None:
+            self._inspector.cancel()
+        for lane in lanes:
+            await lane.close()

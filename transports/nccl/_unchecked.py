@@ -1,0 +1,111 @@
+"""Unnamed collectives of a group with `check=False`, which are launched in the order of the calls.
+
+The first of each kind is matched all the same: NCCL makes it wait for every rank in any case.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from aiocoll._core.native import DeviceCall
+from aiocoll._device.lanes import Breakdown
+from aiocoll._device.operation import Operation
+from aiocoll._device.scratch import Scratch
+from aiocoll._device.transfers import Even
+from aiocoll._device.work import DeviceWork, LaunchedWork, PendingWork
+from aiocoll.transports.nccl._communicator import Communicator
+from aiocoll.transports.nccl._lowering import Lowering, NativeCall, native_call, overlaps_wrongly
+
+if TYPE_CHECKING:
+    from aiocoll._device.side import DeviceSide
+
+_PREFIX = "unchecked "
+
+
+class Backlog(set[Operation]):
+    """Those of all groups on one device that the conductor has yet to launch."""
+
+
+class Unchecked:
+    def __init__(self, side: "DeviceSide", lane: Communicator, backlog: Backlog) -> None:
+        self._side, self._lane, self._backlog = side, lane, backlog
+        self._gpu, self._lock = side.gpu, side.station.launcher.lock
+        self._count = 0
+        self._kinds: dict[object, NativeCall | None] = {}
+        self._totals: dict[int, int] = {}  # Of the members that have closed.
+        self._in_graphs: list[object] = []  # Temporaries, which each replay uses again.
+
+    def launch_here(self, call: DeviceCall) -> "DeviceWork[Any] | None":
+        """On the caller's thread and stream, if nothing has to come first."""
+        lane, kind = self._lane, call.kind
+        if not call.on_calc_stream or self._backlog or kind not in self._kinds:
+            return None
+        native, dense, stream = self._kinds[kind], call.dense, call.stream
+        self._count += 1
+        work: LaunchedWork[Any] = LaunchedWork.__new__(LaunchedWork)
+        work._device_call, work._lane, work._number = call, lane, self._count
+        try:
+            with self._lock:
+                comm = lane.handle or lane.connect()
+                lane.untracked_stream = stream
+                if (
+                    native is None
+                    or dense is None
+                    or not self._gpu.is_current()
+                    or (call.overlaps and overlaps_wrongly(call.verb, self._side.rank, *dense))
+                ):
+                    self._lower(call, comm)
+                else:
+                    native(comm, dense[0], dense[1], dense[2], stream.ptr)
+        except Exception as error:
+            breakdown = lane.breakdown or Breakdown.of(error, self._side.rank)
+            self._side.call_soon(lambda: lane.break_down(breakdown))
+            work._ending.end(error=breakdown.error_for(call.work, lane))
+            return PendingWork(work._ending)
+        call.release_arrays()
+        return work
+
+    def _lower(self, call: DeviceCall, comm: Any) -> None:
+        side, stream = self._side, call.stream
+        with self._gpu.using(stream):
+            scratch = Scratch(self._gpu, stream)
+            Lowering(comm, side.rank, side.size, scratch).even(Even.of(call))
+            if scratch.temporaries and stream.is_capturing():
+                self._in_graphs.append(scratch.temporaries)
+
+    def enlist(self, operation: Operation) -> bool:
+        """Gives it to the conductor. Says whether it must be matched."""
+        call = operation.call
+        self._count += 1
+        operation.lane, operation.instance = self._lane, f"{_PREFIX}{self._count}"
+        self._backlog.add(operation)
+        if call.uneven is not None:
+            return True
+        if call.kind in self._kinds:
+            return False
+        self._kinds[call.kind] = native_call(Even.of(call), self._side.size)
+        return True
+
+    @contextlib.contextmanager
+    def waiting(self, operation: Operation) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._kinds.clear()  # The ranks may have disagreed on what they have seen.
+            raise
+        finally:
+            self._backlog.discard(operation)
+
+    def has_called(self, instance: str) -> bool:
+        return not instance.startswith(_PREFIX) or int(instance[len(_PREFIX) :]) <= self._count
+
+    def tell_total(self) -> None:
+        for member in range(self._side.size):
+            self._side.tell(member, total=self._count)
+
+    def hear_total(self, member: int, total: int) -> None:
+        self._totals[member] = total
+
+    def inspect(self) -> None:
+        if absent := [member for member, total in self._totals.items() if total < self._count]:
+            self._lane.break_down(Breakdown("peer", absent))
