@@ -175,6 +175,18 @@ def test_coalescing_and_direct_calls(rank):
     assert x.item() == 2
     group.broadcast(x.fill_(rank), 1).wait()
     assert x.item() == 1
+    group.reduce(x.fill_(rank + 2), root=1, op=dist.ReduceOp.PRODUCT).wait()
+    assert x.item() == [2, 24, 4][rank]
+    group.allgather(xs := [x.clone() for _ in range(SIZE)], x, timedelta(seconds=30)).wait()
+    assert torch.cat(xs).tolist() == [2, 24, 4]
+    group.reduce_scatter(x, xs).wait()
+    assert x.item() == [6, 72, 12][rank]
+    group.gather(xs if rank == 2 else [], x + 1, 2).wait()
+    group.scatter(x, xs[::-1] if rank == 2 else [], 2).wait()
+    assert x.item() == [13, 73, 7][rank]
+    group.barrier().wait()
+    with pytest.raises(TypeError, match="expected options"):
+        group.allreduce(x, "max")
     assert (group.name(), dist.get_backend(), group.group_desc) == (*["aiocoll"] * 2, "default_pg")
 
 
@@ -334,6 +346,28 @@ def test_timeouts_name_the_missing_rank_and_lose_no_message(rank):
     dist.barrier()
 
 
+def test_leaving_a_group_ends_what_waits_on_it(rank):
+    group = dist.new_group()
+    if rank == 0:
+        future = dist.irecv(torch.empty(1), 1, group).get_future()
+        dist.destroy_process_group(group)
+        with pytest.raises(RuntimeError, match="GroupClosedError"):
+            future.wait()
+    else:
+        with pytest.raises(aiocoll.PeerFailedError, match="rank 0"):
+            dist.barrier(group)
+    dist.barrier()
+
+
+async def test_a_cancelled_wait_withdraws_a_receive_and_fails_its_future(rank):
+    work = dist.irecv(torch.empty(1), (rank + 1) % SIZE, tag=99)
+    future = work.get_future()
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(work, 0.01)
+    with pytest.raises(RuntimeError, match="withdrew"):
+        future.wait()
+
+
 def train(group, hook=None, **options):
     class Model(torch.nn.Module):
         def __init__(self):
@@ -377,6 +411,21 @@ def test_functional_collectives_and_their_lazy_results(rank):
     gathered = functional.all_gather_tensor(torch.tensor([rank]), 0, group)
     assert gathered.tolist() == [0, 1, 2]
     assert functional.reduce_scatter_tensor(gathered, "sum", 0, group).tolist() == [3 * rank]
+
+
+def test_the_compiler_does_not_trace_the_back_end():
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2))
+    torch.compile(model, backend="eager")(torch.eye(2)).sum().backward()  # It broadcasts buffers.
+    assert model.module.bias.grad.tolist() == [2, 2]
+
+
+def test_sharded_tensors(rank):
+    sharding = importlib.import_module("torch.distributed.tensor")
+    mesh = sharding.init_device_mesh("cpu", (SIZE,))
+    x = sharding.distribute_tensor(torch.arange(7.0) + rank, mesh, [sharding.Shard(0)])
+    assert (x.full_tensor().tolist(), x.sum().full_tensor().item()) == ([*range(7)], 21)
+    with pytest.raises(TypeError, match="to_local"):
+        dist.all_reduce(x)
 
 
 def test_the_module_exports_nothing():

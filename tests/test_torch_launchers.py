@@ -176,6 +176,7 @@ def test_processes_that_the_program_starts_and_a_process_alone(job):
         except ValueError as error:
             say("incomplete", "MASTER_ADDR" in str(error))
         dist.init_process_group("aiocoll")
+        aiocoll.never_waited_for = dist.all_reduce(torch.ones(1), async_op=True)
         say("alone", dist.get_world_size(), total())
     """
     result = job(PREAMBLE + source, launcher="python", GLOO_SOCKET_IFNAME="lo", PORT=free_port())

@@ -1,22 +1,28 @@
 """The process group that `torch.distributed` calls."""
 
+# torch's stubs give each method several overloads, whose parameters have different names.
+# mypy: disable-error-code="override, assignment"
+
+import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
+from torch._C._dynamo import eval_frame
 
 import aiocoll
-from aiocoll import _arrays
 from aiocoll._calls import Request
-from aiocoll._dtypes import Array
 from aiocoll.torch import _joining, _operands
-from aiocoll.torch._operands import as_array, flat, listed, shares
-from aiocoll.torch._work import NO_TIMEOUT, Backlog, Message, Work
+from aiocoll.torch._operands import as_array, each, flat, listed, shares
+from aiocoll.torch._options import read, reduction
+from aiocoll.torch._work import NO_TIMEOUT, Backlog, Message, Part, Work
 
 NAME = "aiocoll"
 _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, aiocoll))
@@ -24,7 +30,7 @@ _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in
 Tensors = Sequence[Tensor]
 
 
-def _note_call_site(parts: "list[aiocoll.Work[Any]]") -> None:
+def _note_call_site(parts: list[Part]) -> None:
     """Errors should quote the user's line, not torch's."""
     frame = sys._getframe(2)
     while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back is not None:
@@ -33,24 +39,20 @@ def _note_call_site(parts: "list[aiocoll.Work[Any]]") -> None:
         part._set_site(frame.f_code, frame.f_lasti)
 
 
-def _reduction(opts: Any) -> str:
-    """In place of options, a direct caller may pass the operation itself, or nothing."""
-    return "sum" if opts is None else _operands.reduction(getattr(opts, "reduceOp", opts))
+def _nested(tensors: Any) -> Sequence[Tensors]:
+    """torch passes a list for each tensor of a call, but a direct caller may pass just the one."""
+    return [tensors] if tensors and isinstance(tensors[0], Tensor) else tensors
 
 
-def _root(opts: Any) -> Any:
-    return 0 if opts is None else getattr(opts, "rootRank", opts)
-
-
-def _is_uneven(tensors: Tensors) -> bool:
-    return len({tensor.numel() for tensor in tensors}) > 1
+def _is_uneven(tensors: Tensor | Tensors) -> bool:
+    return not isinstance(tensors, Tensor) and len({tensor.numel() for tensor in tensors}) > 1
 
 
 class Group(dist.ProcessGroup):
     """torch's Python calls these methods directly, and its C++ calls them by name."""
 
-    def __init__(self, group: aiocoll.ProcessGroup, store: dist.Store, timeout: timedelta) -> None:
-        super().__init__(group.rank, group.size)
+    def __init__(self, group: aiocoll.ProcessGroup, store: Store, timeout: timedelta) -> None:
+        super().__init__(group.rank, group.size)  # type: ignore[call-arg]
         self.group, self._store, self._seconds = group, store, timeout.total_seconds()
         self._backlog = Backlog()
         self._name = self._description = ""
@@ -72,7 +74,7 @@ class Group(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     @property
@@ -86,31 +88,26 @@ class Group(dist.ProcessGroup):
         self._seconds = timeout.total_seconds()
 
     def shutdown(self) -> None:
-        parts = self._backlog.take_parts()
         self.group.close()
-        Work(parts, []).is_completed()  # On gloo too, a collective need not be waited for.
+        self._backlog.sweep()
 
     def abort(self) -> None:
         self.group.abort()
 
-    def _options(self, opts: Any) -> Any:
-        timeout = getattr(opts, "timeout", NO_TIMEOUT)
+    def _keywords(self, opts: Any) -> Any:
+        timeout = opts.timeout
         seconds = timeout.total_seconds() if timeout > NO_TIMEOUT else self._seconds
-        if getattr(opts, "asyncOp", True):
-            return {
-                "timeout": seconds,
-                "sync_op": False,
-            }  # Said outright, it starts a thread on it.
+        if opts.asyncOp:
+            return {"timeout": seconds, "sync_op": False}  # Said outright, this wakes a thread.
         return {"timeout": seconds}  # torch is about to wait, and then this thread moves the data.
 
-    def _started(self, parts: "list[aiocoll.Work[Any]]", outputs: Tensors) -> Work:
+    def _started(self, parts: list[Part], outputs: Tensors) -> Work:
         _note_call_site(parts)
-        work = Work(parts, list(outputs))
-        self._backlog.add(work)
-        return work
+        return self._backlog.add(Work(parts, outputs))
 
-    def allreduce(self, tensors: Tensor | Tensors, opts: Any = None) -> Work:
-        tensors, op, options = listed(tensors), _reduction(opts), self._options(opts)
+    def allreduce(self, tensors: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
+        tensors, opts = listed(tensors), read(*rest, **named)
+        op, keywords = reduction(opts), self._keywords(opts)
         if len(tensors) != 1:
             x = _operands.refused(ValueError(f"allreduce takes one tensor, not {len(tensors)}"))
         elif not tensors[0].is_sparse:
@@ -118,105 +115,113 @@ class Group(dist.ProcessGroup):
         elif op != "sum":
             x = _operands.refused(ValueError(f"sparse tensors can be summed, but have no {op}"))
         else:
-            gathered = self.group.all_gather_v(_operands.pack_sparse(tensors[0]), **options)
+            gathered = self.group.all_gather_v(_operands.pack_sparse(tensors[0]), **keywords)
             _note_call_site([gathered])
-            summed = gathered.then(lambda packed: _operands.sum_sparse(tensors[0], packed))
+            summed = gathered.then(functools.partial(_operands.sum_sparse, tensors[0]))
             return self._started([summed], tensors)
-        return self._started([self.group.all_reduce(x, op, **options)], tensors)
+        return self._started([self.group.all_reduce(x, op, **keywords)], tensors)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
         for tensor in tensors:
             by_dtype.setdefault(tensor.dtype, []).append(tensor)
-        op, options = _reduction(opts), self._options(opts)
-        parts = [self.group.all_reduce(flat(alike), op, **options) for alike in by_dtype.values()]
+        opts = read(opts)
+        op, keywords = reduction(opts), self._keywords(opts)
+        parts = [self.group.all_reduce(flat(alike), op, **keywords) for alike in by_dtype.values()]
         return self._started(parts, tensors)
 
-    def reduce(self, tensors: Tensor | Tensors, opts: Any = None) -> Work:
-        tensors, op = listed(tensors), _reduction(opts)
-        work = self.group.reduce(flat(tensors), _root(opts), op, **self._options(opts))
+    def reduce(self, tensors: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
+        tensors, opts = listed(tensors), read(*rest, **named)
+        work = self.group.reduce(
+            flat(tensors), opts.rootRank, reduction(opts), **self._keywords(opts)
+        )
         return self._started([work], tensors)
 
-    def broadcast(self, tensors: Tensor | Tensors, opts: Any = None) -> Work:
-        tensors = listed(tensors)
-        work = self.group.broadcast(flat(tensors), _root(opts), **self._options(opts))
+    def broadcast(self, tensors: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
+        tensors, opts = listed(tensors), read(*rest, **named)
+        work = self.group.broadcast(flat(tensors), opts.rootRank, **self._keywords(opts))
         return self._started([work], tensors)
 
-    def _all_gather(self, output: Tensor | Tensors, x: Tensor, opts: Any) -> "aiocoll.Work[Any]":
-        size = self.group.size
-        if not isinstance(output, Tensor) and _is_uneven(output):
-            return self._swap(
-                lambda: (self._each([x] * size, False), self._each(output, True)), opts
-            )
-        out = shares(output, size, x, stacked=True)
-        return self.group.all_gather(flat([x]), out=out, **self._options(opts))
+    def _all_gather(self, outputs: Iterable[Any], inputs: Tensors, opts: Any) -> list[Part]:
+        """Each output is a tensor or a list."""
+        size, keywords = self.group.size, self._keywords(opts)
 
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        parts = [self._all_gather(out, x, opts) for out, x in zip(outputs, inputs, strict=True)]
-        return self._started(parts, [tensor for out in outputs for tensor in out])
+        def start(output: Any, x: Tensor) -> Part:
+            if _is_uneven(output):
+                return self._swap([x] * size, output, opts)
+            out = shares(output, size, x, stacked=True)
+            return self.group.all_gather(flat([x]), out=out, **keywords)
+
+        return [start(*pair) for pair in list(zip(outputs, inputs, strict=True))]
+
+    def allgather(self, outputs: Any, inputs: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
+        outputs = _nested(outputs)
+        parts = self._all_gather(outputs, listed(inputs), read(*rest, **named))
+        return self._started(parts, [tensor for output in outputs for tensor in output])
 
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
     ) -> Work:
         """Here `outputs` has a list for each rank, not for each input."""
-        by_input = zip(zip(*outputs, strict=True), inputs, strict=True)
-        parts = [self._all_gather(out, x, opts) for out, x in list(by_input)]
-        return self._started(parts, [tensor for out in outputs for tensor in out])
+        parts = self._all_gather(zip(*outputs, strict=True), inputs, read(opts))
+        return self._started(parts, [tensor for output in outputs for tensor in output])
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self._started([self._all_gather(output, input, opts)], [output])
+        return self.all_gather_single_coalesced([output], [input], opts)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        parts = [self._all_gather(out, x, opts) for out, x in zip(outputs, inputs, strict=True)]
-        return self._started(parts, outputs)
+        return self._started(self._all_gather(outputs, inputs, read(opts)), outputs)
 
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        gathered = outputs[0] if outputs else []
+    def gather(self, outputs: Any, inputs: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
+        inputs, opts = listed(inputs), read(*rest, **named)
+        gathered = _nested(outputs)[0] if outputs else []
         out = shares(gathered, self.group.size, inputs[0], stacked=True)
-        work = self.group.gather(flat(inputs), _root(opts), out=out, **self._options(opts))
+        work = self.group.gather(flat(inputs), opts.rootRank, out=out, **self._keywords(opts))
         return self._started([work], gathered)
 
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        x = shares(inputs[0] if inputs else [], self.group.size, outputs[0], stacked=True)
-        work = self.group.scatter(x, _root(opts), out=flat(outputs), **self._options(opts))
+    def scatter(self, outputs: Tensor | Tensors, inputs: Any, *rest: Any, **named: Any) -> Work:
+        outputs, opts = listed(outputs), read(*rest, **named)
+        x = shares(_nested(inputs)[0] if inputs else [], self.group.size, outputs[0], stacked=True)
+        work = self.group.scatter(x, opts.rootRank, out=flat(outputs), **self._keywords(opts))
         return self._started([work], outputs)
-
-    def _reduce_scatter(
-        self, output: Tensor, x: Tensor | Tensors, opts: Any
-    ) -> "aiocoll.Work[Any]":
-        group, op, options = self.group, _reduction(opts), self._options(opts)
-        if not isinstance(x, Tensor) and _is_uneven(x):
-            out = _operands.own_share(output, x, group.rank, group.size)
-            return group.all_reduce(flat(x), op, out=out, **options)
-        whole = shares(x, group.size, output, stacked=False)
-        return group.reduce_scatter(whole, op, out=flat([output]), **options)
 
     def reduce_scatter(
-        self, outputs: Tensors, inputs: Sequence[Tensor | Tensors], opts: Any = None
+        self, outputs: Tensor | Tensors, inputs: Any, *rest: Any, **named: Any
     ) -> Work:
-        parts = [self._reduce_scatter(out, x, opts) for out, x in zip(outputs, inputs, strict=True)]
-        return self._started(parts, outputs)
+        opts = read(*rest, **named)
+        return self.reduce_scatter_single_coalesced(listed(outputs), _nested(inputs), opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self._started([self._reduce_scatter(output, input, opts)], [output])
+        return self.reduce_scatter_single_coalesced([output], [input], opts)
 
-    def _each(self, tensors: Tensors, writes: bool) -> list[Array]:
-        each = _arrays.one_per_rank(tensors, self.group.size, "the list")
-        return [as_array(tensor, writes) for tensor in each]
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Sequence[Any], opts: Any = None
+    ) -> Work:
+        """Each input is a tensor or a list."""
+        opts = read(opts)
+        group, op, keywords = self.group, reduction(opts), self._keywords(opts)
 
-    def _swap(
-        self, arrays: Callable[[], tuple[list[Array], list[Array]]], opts: Any
-    ) -> "aiocoll.Work[Any]":
+        def start(output: Tensor, x: Any) -> Part:
+            if _is_uneven(x):
+                out = _operands.own_share(output, x, group.rank, group.size)
+                return group.all_reduce(flat(x), op, out=out, **keywords)
+            whole = shares(x, group.size, output, stacked=False)
+            return group.reduce_scatter(whole, op, out=flat([output]), **keywords)
+
+        parts = [start(*pair) for pair in list(zip(outputs, inputs, strict=True))]
+        return self._started(parts, outputs)
+
+    def _swap(self, inputs: Tensors, outputs: Tensors, opts: Any) -> Part:
         def build() -> Request:
-            return _operands.swap(self.group.rank, *arrays())
+            rank, size = self.group.rank, self.group.size
+            return _operands.swap(rank, each(inputs, size, False), each(outputs, size, True))
 
-        return self.group._collective("all_to_all_v", build, **self._options(opts))
+        return self.group._collective("all_to_all_v", build, **self._keywords(opts))
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        work = self._swap(lambda: (self._each(inputs, False), self._each(outputs, True)), opts)
-        return self._started([work], outputs)
+        return self._started([self._swap(inputs, outputs, read(opts))], outputs)
 
     def all_to_all_single(
         self,
@@ -224,27 +229,26 @@ class Group(dist.ProcessGroup):
         input: Tensor,
         output_split_sizes: Sequence[int],
         input_split_sizes: Sequence[int],
-        opts: Any = None,
+        *rest: Any,
+        **named: Any,
     ) -> Work:
-        def cut() -> tuple[list[Array], list[Array]]:
+        def build() -> Request:
             source, target, size = as_array(input, False), as_array(output, True), self.group.size
-            return (
-                _operands.cut_rows(source, input_split_sizes, size, "input_split_sizes"),
-                _operands.cut_rows(target, output_split_sizes, size, "output_split_sizes"),
-            )
+            parts = _operands.cut_rows(source, input_split_sizes, size, "input_split_sizes")
+            targets = _operands.cut_rows(target, output_split_sizes, size, "output_split_sizes")
+            return _operands.swap(self.group.rank, parts, targets)
 
-        return self._started([self._swap(cut, opts)], [output])
+        keywords = self._keywords(read(*rest, **named))
+        return self._started([self.group._collective("all_to_all_v", build, **keywords)], [output])
 
-    def barrier(self, opts: Any = None) -> Work:
-        own = self.group.barrier(**self._options(opts))
+    def barrier(self, *rest: Any, **named: Any) -> Work:
+        own = self.group.barrier(**self._keywords(read(*rest, **named)))
         _note_call_site([own])
-        work = Work([*self._backlog.take_parts(), own], [])
-        self._backlog.add(work)
-        return work
+        return self._backlog.add(Work([*self._backlog.take_parts(), own], []))
 
-    def _message(self, part: "aiocoll.Work[Any]", tensors: Tensors) -> Work:
+    def _message(self, part: Part, tensors: Tensors) -> Work:
         _note_call_site([part])
-        return Message(part, list(tensors), self._seconds)
+        return Message(part, tensors, self._seconds)
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:
         return self._message(self.group.send(flat(tensors), dstRank, tag), tensors)
@@ -255,13 +259,11 @@ class Group(dist.ProcessGroup):
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self._message(self.group.recv(flat(tensors), aiocoll.ANY, tag), tensors)
 
-    reduce_scatter_single_coalesced = reduce_scatter
-
     # Their names before torch 2.13, which still has them.
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
 
@@ -279,5 +281,18 @@ def _create(options: Any, backend_options: object) -> Group:
     return Group(group, store, timeout)
 
 
+def _hide_from_compiler(*classes: type) -> None:
+    """torch.compile would trace these methods, where those of a C++ back end are opaque to it.
+
+    `torch.compiler.disable` does the same, but takes seconds to import and slows every call.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    for member in (member for kind in classes for member in vars(kind).values()):
+        if isinstance(member, types.FunctionType):
+            strategy = eval_frame._FrameExecStrategy(skip, skip)
+            eval_frame.set_code_exec_strategy(member.__code__, strategy)
+
+
 def register() -> None:
+    _hide_from_compiler(Group, Work, Message)
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 import numpy as np
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 import aiocoll
 from aiocoll import _environment
@@ -23,7 +23,7 @@ def own_launcher() -> _environment.Launcher | None:
     return None if multiprocessing.parent_process() else _environment.detect_launcher()
 
 
-def join_world(store: dist.Store, rank: int, size: int, timeout: timedelta) -> aiocoll.ProcessGroup:
+def join_world(store: Store, rank: int, size: int, timeout: timedelta) -> aiocoll.ProcessGroup:
     """By way of the launcher if it started just these ranks, since only that can span hosts."""
     launcher = own_launcher()
     if (
@@ -38,9 +38,7 @@ def join_world(store: dist.Store, rank: int, size: int, timeout: timedelta) -> a
     return join_at_store(store, rank, size, timeout)
 
 
-def join_at_store(
-    store: dist.Store, rank: int, size: int, timeout: timedelta
-) -> aiocoll.ProcessGroup:
+def join_at_store(store: Store, rank: int, size: int, timeout: timedelta) -> aiocoll.ProcessGroup:
     # A store can outlive a group, and torchrun's outlives the processes that it restarts.
     prefix = f"aiocoll/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
     attempt = (store.add(f"{prefix}/arrivals", 1) - 1) // size

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed import ReduceOp
 
 from aiocoll import _arrays, _dtypes
 from aiocoll._arrays import Assembled, Joined
@@ -22,25 +21,19 @@ from aiocoll._dtypes import Array
 from aiocoll._errors import MismatchError
 from aiocoll._plans.packets import exchange
 
-_REDUCTIONS = {
-    op.value: "prod" if name == "PRODUCT" else name.lower()
-    for name, op in ReduceOp.RedOpType.__members__.items()
-}
 
-
-def reduction(op: Any) -> str:
-    """One that aiocoll lacks gets its name too, and is refused by it."""
-    return _REDUCTIONS[getattr(op, "op", op).value]
-
-
-def listed(tensors: Tensor | Sequence[Tensor]) -> list[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+def listed(tensors: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
 def as_array(tensor: Any, writes: bool) -> Array:
     if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()  # The lazy result of a functional collective.
     return _arrays.adapt(tensor, writes)
+
+
+def each(tensors: Sequence[Tensor], size: int, writes: bool) -> list[Array]:
+    return [as_array(tensor, writes) for tensor in _arrays.one_per_rank(tensors, size, "the list")]
 
 
 def _end_to_end(arrays: Sequence[Array], shape: Sequence[int]) -> Array:
@@ -58,6 +51,8 @@ def _require_one_dtype(arrays: Sequence[Array]) -> None:
 
 def flat(tensors: Sequence[Tensor]) -> Any:
     """The elements of all of them, end to end."""
+    if len(tensors) == 1 and type(tensors[0]) is Tensor and tensors[0].ndim == 1:
+        return tensors[0]
 
     def build(writes: bool) -> Array:
         arrays = [as_array(tensor, writes) for tensor in tensors]
@@ -72,10 +67,9 @@ def shares(whole: Tensor | Sequence[Tensor], size: int, model: Tensor, *, stacke
     def build(writes: bool) -> Array:
         count = model.numel()
         if isinstance(whole, Tensor):
-            tensors, expected = [whole], [size * count]
+            arrays, expected = [as_array(whole, writes)], [size * count]
         else:
-            tensors, expected = _arrays.one_per_rank(whole, size, "the list"), [count] * size
-        arrays = [as_array(tensor, writes) for tensor in tensors]
+            arrays, expected = each(whole, size, writes), [count] * size
         if (found := [array.size for array in arrays]) != expected:
             raise ValueError(
                 f"each of {size} ranks has a share of {count} elements, so the whole must have "

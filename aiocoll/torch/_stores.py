@@ -14,22 +14,22 @@ from datetime import timedelta
 from typing import Any, NoReturn
 from urllib.parse import parse_qsl, urlencode, urlparse
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, HashStore, PrefixStore, Store
 from torch.distributed.constants import default_pg_timeout
 from torch.distributed.rendezvous import _rendezvous_handlers
 
 import aiocoll
 from aiocoll.torch._joining import own_launcher
 
-_Meeting = Iterator[tuple[dist.Store, int, int]]
+_Meeting = Iterator[tuple[Store, int, int]]
 _uses = itertools.count()
-_job_store: dist.Store | None = None
+_job_store: Store | None = None
 
 
-class _NoStore(dist.Store):
+class _NoStore(Store):
     """The back end itself needs none under a launcher."""
 
-    def _refuse(self, *arguments: Any) -> NoReturn:
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise aiocoll.CommunicationError(
             "this needs torch's store, and these ranks share no file that could hold one. Set "
             "MASTER_ADDR and MASTER_PORT to an address of rank 0's host"
@@ -38,7 +38,7 @@ class _NoStore(dist.Store):
     set = get = add = check = compare_set = delete_key = num_keys = wait = _refuse
 
 
-def _open_store(timeout: timedelta) -> dist.Store:
+def _open_store(timeout: timedelta) -> Store:
     """On one host, a file that has lost its name: it needs no port, and leaves nothing behind."""
     with aiocoll.init(timeout=timeout.total_seconds(), sync_op=True) as world:
         if len(set(world._runtime.network.hosts)) > 1:
@@ -54,7 +54,7 @@ def _open_store(timeout: timedelta) -> dist.Store:
             if world.rank == 0:
                 os.unlink(path)
     # The descriptor stays open for good: a FileStore writes to its path even as it is destroyed.
-    return dist.FileStore(f"/proc/self/fd/{descriptor}", -1) if is_shared else _NoStore()
+    return FileStore(f"/proc/self/fd/{descriptor}", -1) if is_shared else _NoStore()
 
 
 def _meet(
@@ -71,7 +71,7 @@ def _meet(
     if launcher is None:
         if has_master or rank or size:
             return torch_handler(url, timeout=timeout, **options)
-        return iter([(dist.HashStore(), 0, 1)])
+        return iter([(HashStore(), 0, 1)])
     if size and int(size) != launcher.size:
         return torch_handler(url, timeout=timeout, **options)
     query |= {"rank": rank or str(launcher.rank), "world_size": str(launcher.size)}
@@ -79,7 +79,7 @@ def _meet(
         return torch_handler(f"env://?{urlencode(query)}", timeout=timeout, **options)
     if _job_store is None:
         _job_store = _open_store(timeout)
-    store = dist.PrefixStore(str(next(_uses)), _job_store)
+    store = PrefixStore(str(next(_uses)), _job_store)
     return iter([(store, int(query["rank"]), launcher.size)])
 
 

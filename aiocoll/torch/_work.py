@@ -1,17 +1,22 @@
 """aiocoll's Work as torch's."""
 
+import atexit
 import contextlib
 import logging
+import os
 import time
-from collections.abc import Generator
+import weakref
+from collections.abc import Generator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
 import aiocoll
+
+Part: TypeAlias = aiocoll.Work[Any]
 
 _logger = logging.getLogger("aiocoll")
 NO_TIMEOUT = timedelta(0)
@@ -26,14 +31,16 @@ class Work(dist.Work):
     _error: Exception | None = None
     _concluded = False
 
-    def __init__(self, parts: "list[aiocoll.Work[Any]]", outputs: list[Tensor]) -> None:
+    def __init__(self, parts: list[Part], outputs: Sequence[Tensor]) -> None:
         dist.Work.__init__(self)
-        self.parts, self._outputs = parts, outputs
+        self.parts, self._outputs = parts, list(outputs)
 
     def _conclude(self) -> None:
         """Waits for the parts and takes their results, which is what consumes a message."""
         for part in self.parts:
             try:
+                if part.cancelled():  # torch's callers and futures expect no CancelledError.
+                    raise aiocoll.CommunicationError("an interrupted wait withdrew this receive")
                 part.wait()
             except Exception as error:
                 if not part._is_over():  # From a signal handler.
@@ -118,12 +125,12 @@ class Work(dist.Work):
 class Message(Work):
     """As on gloo, the group's timeout counts from the wait, not from the call."""
 
-    def __init__(self, part: "aiocoll.Work[Any]", outputs: list[Tensor], seconds: float) -> None:
+    def __init__(self, part: Part, outputs: Sequence[Tensor], seconds: float) -> None:
         super().__init__([part], outputs)
         self._seconds = seconds
 
     def wait(self, timeout: timedelta | None = NO_TIMEOUT) -> bool:
-        if not (timeout or self._concluded):
+        if not (timeout or self.parts[0]._is_over()):
             try:
                 self.parts[0].wait(self._seconds)
             except aiocoll.OperationTimeout as error:
@@ -139,19 +146,35 @@ class Backlog:
     def __init__(self) -> None:
         self._works: dict[Work, None] = {}
         self._limit = _BACKLOG_SLACK
+        _backlogs.add(self)
 
-    def add(self, work: Work) -> None:
-        if len(self._works) >= self._limit:  # Those that nobody waits for must not pile up.
-            for old in list(self._works):
-                if all(part._is_over() for part in old.parts) and (error := old.exception()):
-                    _logger.warning("nobody has waited for a collective that failed: %s", error)
-            self._limit = 2 * len(self._works) + _BACKLOG_SLACK
+    def add(self, work: Work) -> Work:
+        if len(self._works) >= self._limit:
+            self.sweep()
         self._works[work] = None
         work.backlog = self
+        return work
+
+    def sweep(self) -> None:
+        """Lets go of those that are over. On gloo too, a collective need not be waited for."""
+        for work in list(self._works):
+            if all(part._is_over() for part in work.parts) and (error := work.exception()):
+                _logger.warning("nobody has waited for a collective that failed: %s", error)
+        self._limit = 2 * len(self._works) + _BACKLOG_SLACK
 
     def discard(self, work: Work) -> None:
         self._works.pop(work, None)
 
-    def take_parts(self) -> "list[aiocoll.Work[Any]]":
+    def take_parts(self) -> list[Part]:
         works, self._works = self._works, {}
         return [part for work in list(works) for part in work.parts]
+
+
+_backlogs: weakref.WeakSet[Backlog] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_backlogs.clear)
+
+
+@atexit.register
+def _sweep_all() -> None:
+    for backlog in list(_backlogs):
+        backlog.sweep()
