@@ -84,7 +84,13 @@ async def test_buffers_are_written_through(world):
 
 class OnlyDlpack:
     def __init__(self, data):
-        self.__dlpack__, self.__dlpack_device__ = data.__dlpack__, data.__dlpack_device__
+        self.data = data
+
+    def __dlpack__(self, **options):  # On the class, where NumPy 1 looks for it.
+        return self.data.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.data.__dlpack_device__()
 
 
 async def test_dlpack(world):

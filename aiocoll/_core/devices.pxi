@@ -2,7 +2,7 @@
 
 cdef extern from "numpy/arrayobject.h":
     object PyArray_NewFromDescr(
-        PyObject *kind, PyObject *dtype, int ndim, cnp.npy_intp *shape, cnp.npy_intp *strides,
+        void *kind, void *dtype, int ndim, cnp.npy_intp *shape, cnp.npy_intp *strides,
         void *data, int flags, PyObject *model
     )
 
@@ -30,7 +30,7 @@ cpdef cnp.ndarray make_shadow(owner, uintptr_t pointer, tuple shape, tuple strid
         steps[axis] = strides[axis] if strides else 0
     Py_INCREF(dtype)  # NumPy takes this reference.
     cdef cnp.ndarray shadow = PyArray_NewFromDescr(
-        <PyObject *>Shadow, <PyObject *>dtype, ndim, lengths, steps if strides else NULL,
+        <void *>Shadow, <void *>dtype, ndim, lengths, steps if strides else NULL,
         <void *>(pointer or 64), cnp.NPY_ARRAY_WRITEABLE, NULL,  # Given NULL, it would allocate.
     )
     cnp.set_array_base(shadow, owner)

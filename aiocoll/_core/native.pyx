@@ -22,6 +22,7 @@ import contextvars
 import functools
 import operator
 import os
+import sys
 import threading
 import time
 import types

@@ -1,5 +1,7 @@
 # Work: the handle of one operation, and what becomes of it when it finishes or is dropped.
 
+cdef object is_finalizing = sys.is_finalizing
+
 
 @cython.no_gc_clear
 cdef class Work:
@@ -42,7 +44,7 @@ cdef class Work:
     def __del__(self):
         if (self.settled and self.observed) or not self.submitted:
             return
-        if self.group.engine.is_inherited():
+        if self.group.engine.is_inherited() or is_finalizing():
             return
         if self.op.kind == OP_RECEIVE:
             self.withdraw()

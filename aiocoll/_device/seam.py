@@ -114,8 +114,20 @@ class Gpu:
     @contextlib.contextmanager
     def using(self, stream: Stream = None) -> Iterator[None]:
         """Make it this thread's device, and `stream` its stream. Never await inside."""
-        with self._cuda.Device(self.index), contextlib.nullcontext() if stream is None else stream:
+        # CuPy's own `with` blocks forget what the caller had chosen with `use()`.
+        device, previous = self._runtime.getDevice(), None
+        try:
+            if device != self.index:
+                self._runtime.setDevice(self.index)
+            if stream is not None:
+                previous = self.current_stream()
+                stream.use()
             yield
+        finally:
+            if previous is not None:
+                previous.use()
+            if device != self.index:
+                self._runtime.setDevice(device)
 
     def is_current(self) -> bool:
         return bool(self._runtime.getDevice() == self.index)

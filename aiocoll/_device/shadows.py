@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from aiocoll import _dtypes, _torch_tensors
-from aiocoll._core import native
 from aiocoll._device import seam
 from aiocoll._device.seam import Gpu, Stream
 from aiocoll._dtypes import Array, Dtype
@@ -43,6 +42,10 @@ class _Foreign(NamedTuple):
     stream: int | None
 
 
+def _core() -> Any:
+    return sys.modules["aiocoll._core.native"]  # It imports this module.
+
+
 def is_on_device(array: Array) -> bool:
     return getattr(array, "on_device", False)
 
@@ -50,8 +53,8 @@ def is_on_device(array: Array) -> bool:
 def shadow_of(x: Any) -> Array | None:
     """None if `x` is not in device memory."""
     if seam.is_cupy_array(x):
-        native.note_cupy_type(seam.cupy().ndarray)
-        return native.make_shadow(x, x.data.ptr, x.shape, x.strides, x.dtype)
+        _core().note_cupy_type(seam.cupy().ndarray)
+        return _core().make_shadow(x, x.data.ptr, x.shape, x.strides, x.dtype)
     if _torch_tensors.is_tensor(x):
         return _of_tensor(x) if x.is_cuda else None
     interface = getattr(x, "__cuda_array_interface__", None)
@@ -74,7 +77,7 @@ def _of_tensor(tensor: Any) -> Array:
         raise ValueError("this tensor's storage has been freed")
     strides = tuple(step * itemsize for step in tensor.stride())
     # Detached, it keeps this memory even if the caller's tensor is given other storage.
-    return native.make_shadow(
+    return _core().make_shadow(
         tensor.detach(), tensor.data_ptr(), tuple(tensor.shape), strides, dtype
     )
 
@@ -86,7 +89,7 @@ def _of_interface(x: Any, interface: dict[str, Any]) -> Array:
     if not dtype.isnative or dtype.hasobject:
         raise TypeError(f"a device array cannot have dtype {dtype}")
     owner, strides = _Foreign(x, pointer, interface.get("stream")), interface.get("strides")
-    shadow = native.make_shadow(
+    shadow = _core().make_shadow(
         owner, pointer, tuple(interface["shape"]), strides and tuple(strides), dtype
     )
     shadow.flags.writeable = not read_only

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -103,7 +104,7 @@ class PendingWork(DeviceWork[T]):
     def __del__(self) -> None:
         operation = self._ending
         opening = operation.opening
-        if opening._group._is_inherited():
+        if sys.is_finalizing() or opening._group._is_inherited():
             return
         operation.withdraw()
         if not self._observed and operation.call.verb not in SENDS:
