@@ -206,7 +206,7 @@ def test_idle_ranks_sleep(server):
     ("fault", "options", "error"),
     [
         (signal.SIGKILL, [], "PeerFailedError"),
-        (signal.SIGSTOP, ["--timeout=2"], "OperationTimeout"),
+        (signal.SIGSTOP, ["--timeout=3"], "OperationTimeout"),
     ],
     ids=["killed", "stopped"],
 )

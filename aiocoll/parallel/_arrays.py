@@ -49,7 +49,7 @@ def require_floats(x: Array, role: str) -> None:
 
 def widened(dtype: Dtype) -> Dtype:
     """The dtype in which to add up many of these."""
-    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype.newbyteorder("=")
+    return np.dtype(np.float32 if dtype.itemsize < 4 else dtype.type)
 
 
 class Place(NamedTuple):

@@ -1,8 +1,9 @@
 """Tokens a second that clients get from a server of 1 rank and from one of 2, taking turns.
 
-python examples/serve_gpt2/benchmark_http.py [OPTIONS OF serve.py]
+python examples/serve_gpt2/benchmark_http.py
 """
 
+import argparse
 import asyncio
 import contextlib
 import json
@@ -14,15 +15,15 @@ from pathlib import Path
 
 import aiohttp
 import numpy as np
+from model import DEFAULT_MODEL
 
-ROUNDS, TOKENS = 5, 32
 ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
 @contextlib.contextmanager
-def server(ranks):
+def server(ranks, model):
     command = [sys.executable, "-m", "aiocoll", "run", "-n", str(ranks)]
-    command += [Path(__file__).with_name("serve.py"), *sys.argv[1:], "--port", "0"]
+    command += [Path(__file__).with_name("serve.py"), "--model", model, "--port", "0"]
     with subprocess.Popen(command, env=os.environ | ONE_BLAS_THREAD, stdout=subprocess.PIPE) as job:
         try:
             if not (line := job.stdout.readline()):
@@ -32,8 +33,8 @@ def server(ranks):
             job.terminate()
 
 
-async def count_tokens(session, url):
-    body = {"prompt": "The meaning of life is", "max_tokens": TOKENS}
+async def count_tokens(session, url, count):
+    body = {"prompt": "The meaning of life is", "max_tokens": count}
     async with session.post(f"{url}/generate", json=body, raise_for_status=True) as response:
         *tokens, last = [json.loads(line) async for line in response.content]
     if "error" in last:
@@ -41,13 +42,15 @@ async def count_tokens(session, url):
     return len(tokens)
 
 
-async def measure(urls):
+async def measure(urls, options):
     async with aiohttp.ClientSession() as session:
-        for clients in 1, 8:
-            rates = np.empty((ROUNDS, len(urls)))
+        for clients in options.clients:
+            rates = np.empty((options.rounds, len(urls)))
             for turn, which in np.ndindex(rates.shape):
                 began = time.perf_counter()
-                requests = [count_tokens(session, urls[which]) for _ in range(clients)]
+                requests = [
+                    count_tokens(session, urls[which], options.tokens) for _ in range(clients)
+                ]
                 tokens = sum(await asyncio.gather(*requests))
                 rates[turn, which] = tokens / (time.perf_counter() - began)
             (one, two), ratios = np.median(rates, axis=0), rates[:, 1] / rates[:, 0]
@@ -59,5 +62,11 @@ async def measure(urls):
 
 
 if __name__ == "__main__":
-    with server(1) as one, server(2) as two:
-        asyncio.run(measure([one, two]))
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--clients", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    with server(1, options.model) as one, server(2, options.model) as two:
+        asyncio.run(measure([one, two], options))
