@@ -1,5 +1,6 @@
 """A test that takes `world` runs on each fabric, unless it overrides `world_options`."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from plugin_suites import Suite, eventually
+from simulator import fixtures as gpu
 from support import MPI_ENVIRONMENT, MPIRUN, TINY
 
 FABRICS = [
@@ -21,6 +23,8 @@ FABRICS = [
         marks=[pytest.mark.mpi, pytest.mark.ranks(launcher="mpirun")],
     ),
 ]
+
+_GPU_IN_USE = pytest.StashKey[contextlib.ExitStack]()
 
 
 @pytest.fixture(params=FABRICS)
@@ -84,3 +88,31 @@ def job(tmp_path):
 def any_job(request, job):
     """`job`, under each launcher and transport."""
     return lambda *arguments, **options: job(*arguments, **request.param, **options)
+
+
+@pytest.fixture
+def cupy(request):
+    """The simulator of tests/simulator, here and in subprocesses, or else the real thing."""
+    stack = request.node.stash[_GPU_IN_USE] = contextlib.ExitStack()
+    source = gpu.real_cupy() if gpu.IS_REAL else gpu.simulated_cupy(request.node.name)
+    return stack.enter_context(source)
+
+
+@pytest.fixture
+def simulation(cupy):
+    if gpu.IS_REAL:
+        pytest.skip("it needs the simulator's controls")
+    return sys.modules["simulation"]
+
+
+@pytest.fixture(autouse=True)
+def _cupy_before_world(request):
+    if "cupy" in request.fixturenames:
+        request.getfixturevalue("cupy")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """CuPy stays until the plugin has closed the test's groups, which is after every fixture."""
+    with item.stash.get(_GPU_IN_USE, contextlib.nullcontext()):
+        return (yield)

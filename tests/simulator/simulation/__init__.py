@@ -1,0 +1,45 @@
+"""The machinery behind the simulated `cupy`, and its controls. See tests/simulator/README.md."""
+
+from simulation._controls import (
+    calls,
+    check,
+    clear_calls,
+    collecting,
+    configure,
+    counts,
+    expect,
+    fail_cuda,
+    fail_nccl,
+    fail_next,
+    go_silent,
+    hang,
+    hold,
+    open_communicators,
+    reset,
+    tolerate,
+    used_bytes,
+    violations,
+)
+from simulation._errors import Violation
+
+__all__ = [
+    "Violation",
+    "calls",
+    "check",
+    "clear_calls",
+    "collecting",
+    "configure",
+    "counts",
+    "expect",
+    "fail_cuda",
+    "fail_nccl",
+    "fail_next",
+    "go_silent",
+    "hang",
+    "hold",
+    "open_communicators",
+    "reset",
+    "tolerate",
+    "used_bytes",
+    "violations",
+]
