@@ -69,7 +69,14 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
 
     @classmethod
     def _make(
-        cls, runtime: Runtime, options: Options, context: int, members: Sequence[int], label: str, *, hidden: bool = False,
+        cls,
+        runtime: Runtime,
+        options: Options,
+        context: int,
+        members: Sequence[int],
+        label: str,
+        *,
+        hidden: bool = False,
     ) -> Self:
         network, group = runtime.network, cls.__new__(cls)
         group._closed = True  # Until it is whole.

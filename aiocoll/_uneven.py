@@ -79,7 +79,9 @@ def _deal(
 
     def expect(packets: list[memoryview]) -> dict[int, Wanted]:
         shapes = [(_row_count(packet), *row_shape) for packet in packets]
-        return {s: Wanted(shape, dtype, as_tensor) for s, shape in zip(sources, shapes, strict=True)}
+        return {
+            s: Wanted(shape, dtype, as_tensor) for s, shape in zip(sources, shapes, strict=True)
+        }
 
     sends = dict(zip(targets, itertools.cycle(arrays)))
     request = exchange(signature + ON_DEVICE, rank, _sizes_only(arrays), finish=list, **route)
@@ -220,7 +222,9 @@ class UnevenOperations(Group):
                 on_device = _arrays.are_on_device(arrays)
                 dtype = _spelled(_dtypes.on_the_wire(arrays[0].dtype))
                 note = _note(dtype, arrays[0].shape[1:], _torch_tensors.is_tensor(first), on_device)
-                packets = _sizes_only(arrays, note) if on_device else [_pack(a, note) for a in arrays]
+                packets = (
+                    _sizes_only(arrays, note) if on_device else [_pack(a, note) for a in arrays]
+                )
             return exchange(
                 "",
                 self.rank,

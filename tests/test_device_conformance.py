@@ -2,12 +2,23 @@
 
 import pytest
 
-from aiocoll.testing import conformance
 from aiocoll.testing.conformance import *  # noqa: F403
 
 pytestmark = pytest.mark.gpu
-# These have no arrays.
-del test_objects, test_each_source_keeps_its_order, test_a_timeout_names_the_absent_rank  # noqa: F821
+# Without checks, only unnamed collectives change, and agreement and order are up to the caller.
+UNCHECKED = ("test_reductions", "test_moves", "test_uneven_arrays", "test_an_abort")
+OPTIONS = {
+    "nccl": {"transport": "nccl"},
+    "unchecked": {"transport": "nccl", "check": False},
+    "staged": {"transport": "shm"},
+}
+
+
+def pytest_generate_tests(metafunc):
+    modes = list(OPTIONS) if "place" in metafunc.fixturenames else ["nccl"]
+    if not metafunc.function.__name__.startswith(UNCHECKED):
+        modes = [mode for mode in modes if mode != "unchecked"]
+    metafunc.parametrize("world_options", modes, indirect=True)
 
 
 @pytest.fixture
@@ -15,13 +26,6 @@ def place(cupy):
     return cupy.asarray
 
 
-@pytest.fixture(params=["nccl", "unchecked", "staged"])
+@pytest.fixture
 def world_options(request, cupy):
-    if request.param == "unchecked" and request.function in (
-        conformance.test_a_disagreement_changes_nothing,
-        conformance.test_subgroups_do_not_mix,
-    ):
-        pytest.skip("with check=False, agreement and order are up to the caller")
-    if request.param == "staged":
-        return {"transport": "shm"}
-    return {"transport": "nccl", "check": request.param == "nccl"}
+    return OPTIONS[request.param]

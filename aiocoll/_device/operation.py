@@ -14,12 +14,10 @@ from aiocoll._device.seam import Event, Stream
 from aiocoll._promises import Ending, Latch
 
 
-
 class Operation(Ending):
     """`opening` is the engine's part, which matches the call on the host."""
 
-    def __init__(
-        self, call: DeviceCall, stream: Stream, *, internal: bool = False) -> None:
+    def __init__(self, call: DeviceCall, stream: Stream, *, internal: bool = False) -> None:
         """It runs on `stream`, unless the call chose the calculation stream. An internal one
         works on the library's own memory, and may outlast the user's."""
         super().__init__()

@@ -131,7 +131,9 @@ def allocate(
     if as_tensor:
         torch = importlib.import_module("torch")
         with _torch_stream(torch, gpu, stream):
-            array = torch.empty(tuple(shape), dtype=getattr(torch, name), device=f"cuda:{gpu.index}")
+            array = torch.empty(
+                tuple(shape), dtype=getattr(torch, name), device=f"cuda:{gpu.index}"
+            )
     else:
         array = gpu.allocate(shape, dtype, stream)
     shadow = shadow_of(array)

@@ -85,7 +85,9 @@ class Staging:
             elif source is not None:
                 host["x"] = self._pinned_like(operation, source)
             if target is not None:
-                host["out"] = host["x"] if target is source else self._pinned_like(operation, target)
+                host["out"] = (
+                    host["x"] if target is source else self._pinned_like(operation, target)
+                )
 
         await self._download(operation, download)
         arguments: list[Any] = [host["x"], *([root] if root >= 0 else [])]

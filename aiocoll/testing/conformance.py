@@ -74,7 +74,9 @@ async def test_moves(world: ProcessGroup, place: _Place) -> None:
         root, inputs = root % world.size, _of_all(world, length)
         _assert_equal(await world.broadcast(place(_data(rank, length)), root), inputs[root])
         _assert_equal(await world.all_gather(place(inputs[rank])), inputs)
-        _assert_equal(await world.gather(place(inputs[rank]), root), inputs if rank == root else None)
+        _assert_equal(
+            await world.gather(place(inputs[rank]), root), inputs if rank == root else None
+        )
         out = place(np.zeros(length, np.int64))
         await world.scatter(place(inputs) if rank == root else None, root, out=out)
         _assert_equal(out, inputs[rank])
@@ -93,7 +95,9 @@ async def test_uneven_arrays(world: ProcessGroup, place: _Place) -> None:
         return _data(source, (0, 70_000, 3)[(source + target) % 3], 2)
 
     rank, everyone = world.rank, range(world.size)
-    _assert_all_equal(await world.all_gather_v(place(part(rank, 1))), [part(r, 1) for r in everyone])
+    _assert_all_equal(
+        await world.all_gather_v(place(part(rank, 1))), [part(r, 1) for r in everyone]
+    )
     exchanged = await world.all_to_all_v([place(part(rank, target)) for target in everyone])
     _assert_all_equal(exchanged, [part(source, rank) for source in everyone])
     gathered = await world.gather_v(place(part(rank, 0)), 0)
@@ -117,7 +121,9 @@ async def test_objects(world: ProcessGroup) -> None:
 async def test_a_ring_completes_in_either_order(world: ProcessGroup, place: _Place) -> None:
     left, right = _neighbours(world)
     for length in _LENGTHS:
-        x, first, second = map(place, [_data(world.rank, length), _data(9, length), _data(9, length)])
+        x, first, second = map(
+            place, [_data(world.rank, length), _data(9, length), _data(9, length)]
+        )
         await asyncio.gather(world.send(x, right), world.recv(first, left))
         await asyncio.gather(world.recv(second, left), world.send(x, right))
         await world.sendrecv(x, right, x, left)
@@ -163,7 +169,9 @@ async def test_names_match_in_any_order(world: ProcessGroup, place: _Place) -> N
 
 
 @pytest.mark.ranks(2)
-async def test_an_operation_proceeds_while_its_rank_is_away(world: ProcessGroup, place: _Place) -> None:
+async def test_an_operation_proceeds_while_its_rank_is_away(
+    world: ProcessGroup, place: _Place
+) -> None:
     work = world.all_reduce(place(np.ones(500_000)))
     while not work._is_over():  # Unlike is_completed, this does none of the work.
         time.sleep(0.01)

@@ -113,7 +113,9 @@ class Lowering:
         if target is not None:
             scratch.unpack(target, out.pointer)
 
-    def uneven(self, sources: Mapping[int, Array], targets: Mapping[int, Array], copy: bool) -> None:
+    def uneven(
+        self, sources: Mapping[int, Array], targets: Mapping[int, Array], copy: bool
+    ) -> None:
         """`copy` if a source and a target overlap."""
         scratch, packed = self._scratch, dict[int, Span]()  # One array may go to many.
         for array in sources.values():

@@ -109,7 +109,9 @@ class Nccl:
         await asyncio.shield(self._introductions[lane.name])
         await place.reach()
         slot = held.enter_context(self._propose(operation))
-        slot.decide(await side.control.all_reduce(slot.time, "max", **side.control_options(operation)))
+        slot.decide(
+            await side.control.all_reduce(slot.time, "max", **side.control_options(operation))
+        )
         place.leave()
         await slot.is_first.wait()
 
@@ -187,7 +189,9 @@ class Nccl:
                 receive(arrival, arrival.buffer)
 
         with self._propose(arrival) as slot:
-            await side.control.send_object([slot.time, self._gpu_identity], peer, 2 * arrival.number)
+            await side.control.send_object(
+                [slot.time, self._gpu_identity], peer, 2 * arrival.number
+            )
             decision, unique_id = await side.control.recv_object(peer, 2 * arrival.number + 1)
             self.lane_between(peer, side.rank).unique_id = bytes.fromhex(unique_id)
             slot.decide(decision)
