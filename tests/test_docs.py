@@ -195,3 +195,8 @@ def test_links_lead_somewhere(page):
         return not target.exists() or (anchor and anchor not in manual.anchors(target))
 
     assert not [link for link in manual.links(page) if "://" not in link and is_broken(link)]
+
+
+def test_the_readme_lists_every_page():
+    listed = {(ROOT / link).resolve() for link in manual.links(ROOT / "README.md")}
+    assert not [page.name for page in PAGES[1:] if page.resolve() not in listed]

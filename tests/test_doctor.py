@@ -191,5 +191,14 @@ def test_a_missing_libnccl(doctor, tmp_path):
     assert "CuPy did not find libnccl" in advice and f"pip install {wheel.name}," in advice
 
 
+@pytest.mark.parametrize("has_nccl", [True, False])
+def test_on_a_host_with_gpus_a_missing_libnccl_is_a_problem(doctor, bare_python, has_nccl):
+    simulator = Path(__file__).with_name("simulator")
+    found = doctor(python=bare_python, PYTHONPATH=simulator, SIMULATOR_NCCL=str(int(has_nccl)))
+    assert found.facts["CUDA"][0].endswith(", 8 GPUs")
+    assert (found.facts["NCCL"] != ["none"]) == has_nccl
+    assert [("libnccl" in problem) for problem in found.problems] == ([] if has_nccl else [True])
+
+
 def test_cores_are_written_as_ranges():
     assert ranges([8, 0, 1, 2, 3, 10, 11]) == "0-3,8,10-11"
