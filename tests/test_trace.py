@@ -1,5 +1,7 @@
 """`aiocoll trace` on the timelines of real jobs, and on stored and damaged ones."""
 
+import asyncio
+import contextlib
 import json
 import os
 import resource
@@ -13,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from aiocoll._cli.main import main
+from aiocoll.graph import AsyncExecutor, EndOfData, Graph
 
 DEADLINE = 60
 AIOCOLL = [sys.executable, "-m", "aiocoll"]
@@ -152,6 +155,57 @@ def test_names_stay_plain_text(record, trace, output):
     assert all(text.isprintable() for text in piece["args"].values())
 
 
+def step_slices(output):
+    """By rank's track and lane."""
+    events = json.loads(output.read_text())["traceEvents"]
+    names = {e["tid"]: e["args"]["name"] for e in events if e["name"].endswith("_name")}
+    found = defaultdict(list)
+    for event in events:
+        if event.get("cat") == "step":
+            found[names[event["pid"]], names[event["tid"]]].append(event)
+    return found
+
+
+def test_the_steps_of_a_graph(record, trace, output):
+    body = r"""
+        import asyncio, contextlib, threading
+        from aiocoll.graph import Graph
+        graph, meeting = Graph("epoch"), threading.Barrier(2)
+        graph.add(lambda x: (meeting.wait(), time.sleep(0.2 * rank)), updates="x", name="load\x1b")
+        graph.add(meeting.wait, priority=-1)
+        graph.collective(world.all_reduce, "x")
+        graph.add(lambda x: 1 / 0, reads="x", name="divide")
+        with contextlib.suppress(ZeroDivisionError):
+            asyncio.run(graph.run({"x": x}))
+        """
+    printed = trace(record(2, body))
+    assert "load\\x1b at job.py:11, 1 time on rank 1\n" in printed.out
+    assert "all_reduce at job.py:13\n" in printed.out
+    found = step_slices(output)
+    lanes = [found["rank 1", "steps"], found["rank 1", "steps, overlapping 1"]]
+    steps = {piece["name"]: piece for lane in lanes for piece in lane}
+    assert steps.keys() == {"load\\x1b", "wait", "all_reduce x", "divide (failed)"}
+    assert steps["load\\x1b"]["dur"] >= 200_000
+    assert steps["wait"]["args"]["graph"] == "epoch"
+
+
+def test_replicas_in_a_process_with_no_world(trace, output, tmp_path, monkeypatch):
+    async def train():
+        graph = Graph()
+        graph.add(abs, reads="n")
+        async with AsyncExecutor(graph, [{"n": 1}] * 5, shared={}, replicas=2) as executor:
+            with contextlib.suppress(EndOfData):
+                while True:
+                    await executor.run()
+
+    monkeypatch.setenv("AIOCOLL_TRACE", str(tmp_path / "traces"))
+    asyncio.run(train())
+    assert "abs at test_trace.py" in trace(tmp_path / "traces").out
+    found = step_slices(output)
+    assert list(found) == [("rank 0", "replica 0 steps"), ("rank 0", "replica 1 steps")]
+    assert sum(map(len, found.values())) == 5
+
+
 def test_a_stored_trace_of_version_1(trace, output):
     printed = trace(STORED)
     assert "late.py, 3 ranks" in printed.out
@@ -216,9 +270,9 @@ def test_a_job_with_no_operations(stored, trace, output):
 
 
 def test_a_newer_version_is_an_error(stored, trace, output):
-    stored[1].write_text('{"format_version": 2}\n')
+    stored[1].write_text('{"format_version": 3}\n')
     error = trace(stored[0].parent, code=2).err
-    assert "has format version 2, and this aiocoll reads up to 1" in error
+    assert "has format version 3, and this aiocoll reads up to 2" in error
     assert not output.exists()
 
 

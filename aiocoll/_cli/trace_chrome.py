@@ -3,10 +3,10 @@
 import heapq
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
-from aiocoll._cli.trace_reading import Event, Timeline, World
+from aiocoll._cli.trace_reading import Event, Step, Timeline, World
 
 FORMAT_VERSION = 1
 # The format counts microseconds in floats. Eighths of one are exact, so a reader's rounding
@@ -45,24 +45,51 @@ def _slices(event: Event, start: int, matched: int, end: int) -> Iterator[dict[s
         yield _slice("transfer", "transfer", matched, end)
 
 
-def _lanes(timeline: Timeline, origin: int, pid: int, tids: Iterator[int]) -> Iterator[Any]:
-    """Slices on one thread must nest, so an operation takes the first lane that is free."""
-    busy: list[tuple[int, int]] = []  # Heaps: of (end, tid), and of tids.
-    free: list[int] = []
-    for event in timeline.events:
-        times = (event.started, event.waited_until, event.finished)
-        start, matched, end = ((time - origin) // _TICK_NS for time in times)
+class _Lanes:
+    """Slices on one thread must nest, so each takes the first lane that is free."""
+
+    def __init__(self, pid: int, tids: Iterator[int], first_name: str, other_name: str) -> None:
+        self._pid, self._tids, self._names = pid, tids, (first_name, other_name)
+        self._busy: list[tuple[int, int]] = []  # Heaps: of (end, tid), and of tids.
+        self._free: list[int] = []
+
+    def place(self, start: int, end: int, slices: Iterable[dict[str, Any]]) -> Iterator[Any]:
+        busy, free, pid = self._busy, self._free, self._pid
         while busy and busy[0][0] <= start:
             heapq.heappush(free, heapq.heappop(busy)[1])
         if not free:
-            free.append(next(tids))
-            name = f"overlapping {len(busy)}" if busy else "operations"
+            free.append(next(self._tids))
+            name = f"{self._names[1]} {len(busy)}" if busy else self._names[0]
             yield _label("thread_name", pid, free[0], name=name)
-            yield _label("thread_sort_index", pid, free[0], sort_index=len(busy))
+            yield _label("thread_sort_index", pid, free[0], sort_index=free[0])
         tid = heapq.heappop(free)
         heapq.heappush(busy, (end, tid))
-        for piece in _slices(event, start, matched, end):
+        for piece in slices:
             yield piece | {"pid": pid, "tid": tid}
+
+
+def _operations(timeline: Timeline, origin: int, pid: int, tids: Iterator[int]) -> Iterator[Any]:
+    lanes = _Lanes(pid, tids, "operations", "overlapping")
+    for event in timeline.events:
+        times = (event.started, event.waited_until, event.finished)
+        start, matched, end = ((time - origin) // _TICK_NS for time in times)
+        yield from lanes.place(start, end, _slices(event, start, matched, end))
+
+
+def _steps(timeline: Timeline, origin: int, pid: int, tids: Iterator[int]) -> Iterator[Any]:
+    def replica_of(step: Step) -> int:
+        return -1 if step.replica is None else step.replica
+
+    for replica, steps in itertools.groupby(sorted(timeline.steps, key=replica_of), replica_of):
+        name = "steps" if replica < 0 else f"replica {replica} steps"
+        lanes = _Lanes(pid, tids, name, f"{name}, overlapping")
+        for step in steps:
+            start, end = ((time - origin) // _TICK_NS for time in (step.started, step.finished))
+            title = step.name if step.outcome == "success" else f"{step.name} ({step.outcome})"
+            details = {"kind": step.kind, "site": step.site, "outcome": step.outcome}
+            details |= {} if step.graph is None else {"graph": step.graph}
+            piece = _slice(title, "step", start, end) | {"args": details}
+            yield from lanes.place(start, end, [piece])
 
 
 def _trace_events(worlds: list[World], origins: list[int]) -> Iterator[dict[str, Any]]:
@@ -76,7 +103,8 @@ def _trace_events(worlds: list[World], origins: list[int]) -> Iterator[dict[str,
             yield _label("process_name", pid, pid, name=f"{job}rank {timeline.rank}")
             yield _label("process_sort_index", pid, pid, sort_index=pid)
             yield _label("process_labels", pid, pid, labels=f"{timeline.host} pid {timeline.pid}")
-            yield from _lanes(timeline, origin, pid, tids)
+            yield from _operations(timeline, origin, pid, tids)
+            yield from _steps(timeline, origin, pid, tids)
 
 
 def write(worlds: list[World], file: TextIO) -> None:

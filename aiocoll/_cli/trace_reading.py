@@ -1,7 +1,7 @@
 """Reads the timelines that ranks write, as far as each one goes."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from sys import intern
@@ -32,6 +32,19 @@ class Event(NamedTuple):
     outcome: str
 
 
+class Step(NamedTuple):
+    """One step of a graph."""
+
+    started: int
+    finished: int
+    name: str
+    kind: str
+    site: str
+    graph: str | None
+    replica: int | None
+    outcome: str
+
+
 @dataclass
 class Timeline:
     rank: int
@@ -39,6 +52,7 @@ class Timeline:
     pid: int
     program: str
     events: list[Event] = field(default_factory=list)  # In order of starting.
+    steps: list[Step] = field(default_factory=list)  # Likewise.
 
 
 @dataclass
@@ -53,8 +67,10 @@ class World:
 
     def span(self) -> tuple[int, int]:
         """From the first start to the last finish."""
-        lists = [timeline.events for timeline in self.timelines.values() if timeline.events]
-        start = min((events[0].started for events in lists), default=0)
+        lists: list[Sequence[Event | Step]] = []
+        for timeline in self.timelines.values():
+            lists += [timeline.events, timeline.steps]
+        start = min((events[0].started for events in lists if events), default=0)
         return start, max((event.finished for events in lists for event in events), default=0)
 
 
@@ -70,8 +86,21 @@ def _number(value: Any) -> int:
     return value
 
 
-def _parse_event(line: bytes) -> Event:
-    fields = json.loads(line)
+def _parse_step(fields: Any) -> Step:
+    started = _number(fields["started"])
+    return Step(
+        started,
+        max(started, _number(fields["finished"])),
+        _text(fields["step"]),
+        _text(fields["kind"]),
+        _text(fields["site"]),
+        None if fields["graph"] is None else _text(fields["graph"]),
+        None if fields["replica"] is None else _number(fields["replica"]),
+        _text(fields["outcome"]),
+    )
+
+
+def _parse_event(fields: Any) -> Event:
     started = _number(fields["started"])
     finished = max(started, _number(fields["finished"]))
     matched = finished if fields["matched"] is None else _number(fields["matched"])
@@ -124,7 +153,10 @@ def _read_file(
         damaged = 0
         for line in file:
             try:
-                timeline.events.append(_parse_event(line))
+                if "step" in (fields := json.loads(line)):
+                    timeline.steps.append(_parse_step(fields))
+                else:
+                    timeline.events.append(_parse_event(fields))
             except _UNREADABLE:
                 if line.endswith(b"\n"):
                     damaged += 1
@@ -157,4 +189,5 @@ def read_worlds(paths: list[Path], prefix: str, warn: Callable[[str], None]) -> 
         world.timelines = dict(sorted(world.timelines.items()))
         for timeline in world.timelines.values():
             timeline.events.sort(key=lambda event: event.started)
+            timeline.steps.sort(key=lambda step: step.started)
     return sorted(worlds.values(), key=World.span)

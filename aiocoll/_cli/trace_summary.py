@@ -88,6 +88,21 @@ def _table(world: World, costs: dict[int, int]) -> Iterator[str]:
         yield "  " + "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True))
 
 
+def _longest_steps(world: World) -> Iterator[str]:
+    """Those that compute. The table has the communication."""
+    times: dict[tuple[int, str, str], list[int]] = defaultdict(list)
+    for rank, timeline in world.timelines.items():
+        for step in timeline.steps:
+            if step.kind != "communication":
+                times[rank, step.name, step.site].append(step.finished - step.started)
+    if times:
+        yield "  Graph steps that took longest:"
+    for key in sorted(times, key=lambda key: sum(times[key]), reverse=True)[:_CALLS_SHOWN]:
+        rank, name, site = key
+        total, count = duration(sum(times[key])), counted(len(times[key]), "time")
+        yield f"    {total:>9}  {name} at {site}, {count} on rank {rank}"
+
+
 def summary(world: World) -> Iterator[str]:
     start, end = world.span()
     yield f"job {world.id}: {world.program}, {counted(world.size, 'rank')}, {duration(end - start)}"
@@ -97,6 +112,7 @@ def summary(world: World) -> Iterator[str]:
             caused[delay.culprit].append(delay)
     costs = {rank: _cost(delays) for rank, delays in caused.items()}
     yield from _table(world, costs)
+    yield from _longest_steps(world)
     if len(world.timelines) < world.size:
         yield f"  Only {name_ranks(world.timelines)} left a trace here, so this is incomplete."
     if not costs:

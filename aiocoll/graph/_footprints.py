@@ -1,0 +1,203 @@
+"""The memory that a value stands for, and the arrays that a function carries with it."""
+
+import collections
+import contextlib
+import functools
+import mmap
+import sys
+import types
+from array import array as TypedArray
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_CONSTANTS = (int, float, complex, str, bytes, range, slice, type(None), np.number, np.bool_)
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+_PLAIN_TYPES = frozenset({bool, *_CONSTANTS})
+_BUFFERS = (memoryview, bytearray, mmap.mmap, TypedArray)
+_SEQUENCES = (list, tuple, collections.deque)
+_DLPACK_HOST_DEVICES = (1, 3)
+_MOST_CAPTURED = 256  # Items looked at for one function, which may well refer to a whole data set.
+
+
+class Span(NamedTuple):
+    """One array, or, with no bytes from `low` to `high`, an object that only its identity tells."""
+
+    low: int
+    high: int
+    layout: tuple[int, tuple[int, ...], tuple[int, ...], int] | None  # None if it has no gaps.
+    owner: Any
+    on_device: bool = False
+
+
+class _Outline:
+    """Lets NumPy reason about addresses, of a device too, which it never reads."""
+
+    def __init__(self, span: Span) -> None:
+        start, shape, strides, itemsize = span.layout or (
+            span.low,
+            (span.high - span.low,),
+            (1,),
+            1,
+        )
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (start, True),
+            "typestr": f"V{itemsize}",
+            "shape": shape,
+            "strides": strides,
+        }
+
+
+def overlap(a: Span, b: Span) -> bool:
+    if a.low == a.high or b.low == b.high:
+        return a.owner is b.owner
+    if a.low >= b.high or b.low >= a.high:
+        return False
+    if a.layout is None and b.layout is None:
+        return True
+    try:
+        outlines = np.asarray(_Outline(a)), np.asarray(_Outline(b))
+        return bool(np.shares_memory(*outlines, max_work=10_000))  # type: ignore[arg-type,unused-ignore]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _strided(
+    owner: Any,
+    start: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    itemsize: int,
+    on_device: bool = False,
+) -> list[Span]:
+    if 0 in shape or not itemsize:
+        return []
+    reaches = [(length - 1) * step for length, step in zip(shape, strides, strict=True)]
+    low = start + sum(reach for reach in reaches if reach < 0)
+    high = low + sum(map(abs, reaches)) + itemsize
+    return [Span(low, high, (start, tuple(shape), tuple(strides), itemsize), owner, on_device)]
+
+
+def _of_numpy(array: Any, owner: Any) -> list[Span]:
+    start = array.ctypes.data
+    if not array.flags.forc:
+        return _strided(owner, start, array.shape, array.strides, array.itemsize)
+    return [Span(start, start + array.nbytes, None, owner)] if array.nbytes else []
+
+
+def _of_tensor(tensor: Any) -> list[Span] | None:
+    if tensor.layout != sys.modules["torch"].strided or tensor.is_nested or tensor.is_meta:
+        return None
+    size = tensor.element_size()
+    strides = [step * size for step in tensor.stride()]
+    return _strided(tensor, tensor.data_ptr(), tensor.shape, strides, size, tensor.is_cuda)
+
+
+def _of_device_array(array: Any) -> list[Span]:
+    described = array.__cuda_array_interface__
+    start, shape = described["data"][0], described["shape"]
+    itemsize = np.dtype(described["typestr"]).itemsize
+    if (strides := described.get("strides")) is not None:
+        return _strided(array, start, shape, strides, itemsize, True)
+    length = itemsize * int(np.prod(shape, dtype=np.int64))
+    return [Span(start, start + length, None, array, True)] if length else []
+
+
+def array_spans(value: Any) -> list[Span] | None:
+    """None if it is no array."""
+    if isinstance(value, np.ndarray):
+        return _of_numpy(value, value)
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return _of_tensor(value)
+    if hasattr(type(value), "__cuda_array_interface__") or (
+        "__cuda_array_interface__" in _attributes(value)
+    ):
+        return _of_device_array(value)
+    with contextlib.suppress(TypeError, ValueError, BufferError):
+        if isinstance(value, (*_BUFFERS, np.void)):
+            # The view is let go at once, or a bytearray could not grow.
+            return _of_numpy(np.asarray(memoryview(value)), value)  # type: ignore[arg-type,unused-ignore]
+        if hasattr(type(value), "__dlpack_device__"):
+            on_host = value.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES
+            return _of_numpy(np.from_dlpack(value), value) if on_host else None
+    return None
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    found = getattr(value, "__dict__", None)
+    if isinstance(found, dict):
+        return found
+    slots = getattr(type(value), "__slots__", ())
+    return {name: getattr(value, name, None) for name in slots}
+
+
+def footprint(value: Any) -> list[Span]:
+    """It looks inside lists, tuples and dicts, and at the attributes of one level of objects."""
+    if type(value) is np.ndarray:
+        return _of_numpy(value, value)
+    if type(value) in _PLAIN_TYPES:
+        return []
+    spans: list[Span] = []
+    seen: set[int] = set()
+    stack = [(value, True)]
+    while stack:
+        item, may_open = stack.pop()
+        if isinstance(item, _CONSTANTS + _CODE) or id(item) in seen:
+            continue
+        seen.add(id(item))
+        found = array_spans(item)
+        spans += found or ()
+        if found is not None and not isinstance(item, bytearray | TypedArray):  # Those can move.
+            continue
+        if not isinstance(item, tuple):
+            spans.append(Span(id(item), id(item), None, item))
+        inside: Iterable[Any] = ()
+        if isinstance(item, _SEQUENCES):
+            inside = list(item)
+        elif isinstance(item, dict):
+            inside = list(item.values())
+        elif may_open:
+            inside, may_open = list(_attributes(item).values()), False
+        if not _PLAIN_TYPES.issuperset(map(type, inside)):
+            stack += [(each, may_open) for each in inside]
+    return spans
+
+
+def _references(item: Any) -> Iterator[Any]:
+    if isinstance(item, types.FunctionType):
+        for cell in item.__closure__ or ():
+            with contextlib.suppress(ValueError):  # It is still empty.
+                yield cell.cell_contents
+        yield from item.__defaults__ or ()
+        yield from (item.__kwdefaults__ or {}).values()
+        yield from map(item.__globals__.get, item.__code__.co_names)
+    elif isinstance(item, functools.partial):
+        yield from (item.func, *item.args, *item.keywords.values())
+    elif isinstance(item, types.MethodType):
+        yield from (item.__self__, item.__func__)
+    elif isinstance(item, types.BuiltinMethodType | types.MethodWrapperType):
+        yield item.__self__
+    elif isinstance(item, (*_SEQUENCES, dict)):
+        if len(item) <= _MOST_CAPTURED:
+            yield from list(item.values() if isinstance(item, dict) else item)
+    elif not isinstance(item, _CODE):
+        yield from list(_attributes(item).values())
+
+
+def captured_arrays(function: Any) -> list[Any]:
+    """Those in its closure, defaults, globals or `self`, or one reference further."""
+    arrays: dict[int, Any] = {}
+    holders = [function]
+    for _ in range(3 if isinstance(function, functools.partial | types.MethodType) else 2):
+        found = [each for holder in holders[:_MOST_CAPTURED] for each in _references(holder)]
+        holders = []
+        for item in found:
+            if type(item) in _PLAIN_TYPES or isinstance(item, type | types.ModuleType):
+                continue
+            if isinstance(item, types.FunctionType) or array_spans(item) is None:
+                holders.append(item)
+            else:
+                arrays[id(item)] = item
+    return list(arrays.values())

@@ -1,0 +1,169 @@
+"""An operation of a group as a step: which values it reads and changes, and how it is matched."""
+
+import collections
+import hashlib
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from aiocoll import ANY, ProcessGroup, Work
+
+# Each operation's parameters. Those after the star are by keyword only, and "?" may be left out.
+_PARAMETERS = {
+    "all_reduce": "x op? * out?",
+    "reduce": "x dst op?",
+    "scan": "x op?",
+    "broadcast": "x src",
+    "all_gather": "x * out?",
+    "gather": "x dst * out?",
+    "scatter": "x src * out",
+    "reduce_scatter": "x op? * out?",
+    "all_to_all": "x * out?",
+    "barrier": "",
+    "all_gather_v": "x",
+    "gather_v": "x dst",
+    "scatter_v": "parts src",
+    "all_to_all_v": "parts",
+    "all_gather_partial": "out x num id",
+    "broadcast_object": "obj src",
+    "all_gather_object": "obj",
+    "gather_object": "obj dst",
+    "scatter_object": "objs src",
+    "send": "x dst tag?",
+    "send_partial": "x dst num id * tag?",
+    "send_object": "obj dst tag?",
+    "recv": "out src? tag?",
+    "recv_partial": "out src num id * tag?",
+    "recv_object": "src? tag?",
+    "sendrecv": "x dst out src tag?",
+}
+_DATA = ("x", "obj", "objs", "parts", "out")
+_IN_PLACE = ("all_reduce", "reduce", "scan", "broadcast")
+_LONGEST_PART = 400  # Bytes. A collective's whole name may have 1,024.
+
+
+@dataclass
+class Operation:
+    method: Callable[..., "Work[Any]"]
+    group: ProcessGroup
+    verb: str
+    constants: dict[str, Any]
+    reads: dict[str, str]  # From parameter to name.
+    updates: dict[str, str]
+    match_name: str = ""
+
+    @property
+    def sends(self) -> bool:
+        return self.verb.startswith("send")
+
+    @property
+    def receives(self) -> bool:
+        return "recv" in self.verb
+
+    @property
+    def is_collective(self) -> bool:
+        return not (self.sends or self.receives)
+
+    @property
+    def source(self) -> Any:
+        return self.constants.get("src", ANY)
+
+    @property
+    def tag(self) -> Any:
+        return self.constants.get("tag", 0)
+
+    @property
+    def allocates(self) -> bool:
+        return not (self.updates or self.verb in (*_IN_PLACE, "broadcast_object"))
+
+    @property
+    def has_only_a_result(self) -> bool:
+        """Whether all that it brings this rank is lost unless the result gets a name."""
+        if self.verb.startswith("gather"):
+            return not self.updates and self.constants["dst"] == self.group.rank
+        if self.verb == "broadcast_object":
+            return bool(self.source != self.group.rank)
+        return self.allocates and not self.sends and self.verb != "barrier"
+
+    def start(self, values: Sequence[Any], **options: Any) -> "Work[Any]":
+        data = dict(zip((*self.reads, *self.updates), values, strict=True))
+        return self.method(**self.constants, **data, **options, sync_op=False)
+
+
+def _bind(verb: str, arguments: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
+    words = _PARAMETERS[verb].split()
+    positional = [word.rstrip("?") for word in _PARAMETERS[verb].partition("*")[0].split()]
+    if len(arguments) > len(positional):
+        raise TypeError(f"{verb} takes {len(positional)} arguments by place, not {len(arguments)}")
+    bound = dict(zip(positional, arguments, strict=False))
+    for keyword, value in options.items():
+        if keyword in bound:
+            raise TypeError(f"{verb} got {keyword} twice")
+        if keyword != "timeout" and keyword not in words and f"{keyword}?" not in words:
+            raise TypeError(f"{verb} takes no {keyword}= as a step of a graph")
+        bound[keyword] = value
+    for word in words:
+        if word.isalpha() and word not in bound:
+            raise TypeError(f"{verb} needs {word}")
+    return bound
+
+
+def verb_of(method: Any) -> str:
+    verb = getattr(method, "__name__", "")
+    if not isinstance(getattr(method, "__self__", None), ProcessGroup) or verb not in _PARAMETERS:
+        raise TypeError(
+            f"expected a group's collective, send or receive, such as world.all_reduce; "
+            f"not {method!r}"
+        )
+    return verb
+
+
+def parse_operation(method: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Operation:
+    verb, group = verb_of(method), method.__self__
+    constants = _bind(verb, arguments, options)
+    reads = {role: constants.pop(role) for role in _DATA if constants.get(role) is not None}
+    for role, name in reads.items():
+        if not isinstance(name, str):
+            raise TypeError(
+                f"{role} of {verb} must be the name of a value, not {type(name).__name__}; "
+                "pass the value itself to run()"
+            )
+    for role in ("src", "dst", "tag"):
+        value = constants.get(role)
+        if not (value is None or value is ANY or hasattr(value, "__index__")):
+            raise TypeError(f"{role} of {verb} must be an integer, not {value!r}")
+    only_reads = (verb == "broadcast" and constants["src"] == group.rank) or (
+        verb == "reduce" and constants["dst"] != group.rank
+    )
+    changed = "x" if verb in _IN_PLACE and "out" not in reads and not only_reads else "out"
+    updates = {changed: reads.pop(changed)} if changed in reads else {}
+    return Operation(method, group, verb, constants, reads, updates)
+
+
+def _short(text: str) -> str:
+    encoded = ascii(text).encode()
+    return (
+        encoded.decode() if len(encoded) <= _LONGEST_PART else hashlib.sha256(encoded).hexdigest()
+    )
+
+
+_Counts = weakref.WeakKeyDictionary[ProcessGroup, collections.Counter[str | None]]
+_counts_of_unnamed_graphs = _Counts()
+_lock = threading.Lock()
+
+
+class MatchNames:
+    """Names a graph's collectives by the order in which they are added, which ranks agree on."""
+
+    def __init__(self, graph_name: str | None) -> None:
+        self._prefix = "graph" if graph_name is None else f"graph {_short(graph_name)}"
+        self._counts = _counts_of_unnamed_graphs if graph_name is None else _Counts()
+
+    def next(self, group: ProcessGroup, step_name: str | None) -> str:
+        with _lock:
+            counts = self._counts.setdefault(group, collections.Counter())
+            counts[step_name] += 1
+            what = "collective" if step_name is None else _short(step_name)
+            return f"{self._prefix} {what} {counts[step_name]}"

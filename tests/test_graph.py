@@ -1,0 +1,358 @@
+"""Graph in one process: order, overlap, priorities, errors, cancelling and drawing."""
+
+import asyncio
+import contextvars
+import functools
+import gc
+import re
+import threading
+import time
+import types
+import weakref
+
+import numpy as np
+import pytest
+from support import until
+
+import aiocoll.graph
+from aiocoll.graph import Graph
+
+DEADLINE = 20
+PAUSE = 0.02  # Time enough for a step that is wrongly let go to get ahead.
+
+
+@pytest.fixture(autouse=True)
+def no_thread_is_left():
+    yield
+    assert not [each for each in threading.enumerate() if each.name.startswith("aiocoll graph")]
+
+
+def late(function):
+    def step(*arguments):
+        time.sleep(PAUSE)
+        return function(*arguments)
+
+    return step
+
+
+def increment(x):
+    x += 1
+
+
+def meeting(count):
+    """A step that finishes only if `count` of them run at once."""
+    barrier = threading.Barrier(count)
+    return lambda *_: barrier.wait(DEADLINE)
+
+
+def test_the_public_names():
+    assert aiocoll.graph.__all__ == ["AsyncExecutor", "BufferedReader", "EndOfData", "Graph"]
+    members = {name for name in dir(Graph()) if not name.startswith("_")}
+    assert members == {"add", "barrier", "collective", "run", "to_dot"}
+
+
+async def test_reads_writes_and_updates():
+    graph, w = Graph(), np.ones(2)
+    graph.add(divmod, reads=["a", "b"], writes=["quotient", "rest"])
+    graph.add(late(np.copy), reads="w", writes="before")
+    graph.add(lambda q, w: w.fill(q), reads=["quotient"], updates=["w"])
+    graph.add(late(lambda rest: -rest), reads="rest", writes="a")
+    fetch = ["a", "before", "w", "unused"]
+    a, before, after, unused = await graph.run({"a": 17, "b": 5, "w": w, "unused": 0}, fetch)
+    assert (a, before.tolist(), w.tolist(), unused) == (-2, [1, 1], [3, 3], 0)
+    assert after is w
+
+    graph.add(abs, reads="a", writes="a")
+    assert await graph.run({"a": 9, "b": 5, "w": w}, "a") == [4]
+    assert await Graph().run() == []
+
+
+@pytest.mark.parametrize("first", ["reads", "writes"])
+async def test_a_write_follows_earlier_uses_of_its_name(first):
+    graph, log = Graph(), []
+    graph.add(late(lambda *_: log.append(1)), **{first: "x"})
+    graph.add(lambda: log.append(2), writes="x")
+    await graph.run({"x": 0})
+    assert log == [1, 2]
+
+
+async def test_steps_overlap_up_to_the_workers_and_leave_the_loop_free():
+    graph, threads, meet = Graph(), set(), meeting(3)
+    for _ in range(6):
+        graph.add(lambda x: (threads.add(threading.current_thread()), meet()), reads="x")
+    await graph.run({"x": np.ones(1)}, workers=3)
+    assert len(threads) == 3
+    assert threading.current_thread() not in threads
+
+
+async def test_a_block_keeps_the_threads():
+    graph = Graph()
+    graph.add(threading.current_thread, writes="thread")
+    async with graph:
+        [thread] = await graph.run(fetch="thread")
+        assert thread.is_alive()
+    assert not thread.is_alive()
+
+
+async def test_coroutines_and_context_variables():
+    variable, gate = contextvars.ContextVar("variable"), asyncio.Event()
+
+    async def wait():
+        await gate.wait()
+        return variable.get()
+
+    async def release():
+        gate.set()
+
+    graph = Graph()
+    graph.add(wait, writes="a")
+    graph.add(lambda: wait(), writes="b")
+    graph.add(variable.get, writes="c")
+    graph.add(functools.partial(release), writes="d")
+    variable.set(7)
+    assert await graph.run(fetch=["a", "b", "c"], workers=1) == [7, 7, 7]
+
+
+async def test_which_inputs_overlap_may_differ_from_run_to_run():
+    graph = Graph()
+    graph.add(late(increment), updates="a")
+    graph.add(np.sum, reads="b", writes="total")
+    for start, total in [(4, 0), (3, 1), (0, 4), (4, 0)]:
+        x = np.zeros(8)
+        assert await graph.run({"a": x[:4], "b": x[start : start + 4]}, "total") == [total]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: x[::-1],
+        lambda x: memoryview(x),
+        lambda x: [1, {"key": (x[1:],)}],
+        lambda x: types.SimpleNamespace(weights=x),
+        lambda x: pytest.importorskip("torch").from_numpy(x)[::2],
+    ],
+    ids=["reversed", "buffer", "containers", "attribute", "tensor"],
+)
+async def test_a_view_is_found_in_any_kind_of_value(wrap):
+    x, graph = np.zeros(4), Graph()
+    graph.add(late(wrap), reads="x", writes="view")
+    graph.add(late(lambda _: increment(x)), updates="view")
+    graph.add(np.sum, reads="x", writes="total")
+    wrap(x)
+    assert await graph.run({"x": x}, "total") == [4]
+
+
+async def test_one_object_under_two_names():
+    graph, log = Graph(), []
+    graph.add(late(lambda a: a.append(1)), updates="a")
+    graph.add(len, reads="b", writes="length")
+    assert await graph.run({"a": log, "b": log}, "length") == [1]
+
+
+async def test_a_view_of_an_array_that_a_step_put_into_a_container():
+    graph = Graph()
+    graph.add(lambda parts: parts.append(np.zeros(2)), updates="parts")
+    graph.add(lambda parts: parts[0][:], reads="parts", writes="view")
+    graph.add(late(increment), updates="view")
+    graph.add(np.sum, reads="parts", writes="total")
+    assert await graph.run({"parts": []}, "total") == [2]
+
+
+async def test_views_of_an_array_that_the_functions_hold():
+    flat, graph = np.zeros(6), Graph()
+    graph.add(late(lambda: flat[:4]), writes="a")
+    graph.add(lambda: flat[2:], writes="b")
+    graph.add(increment, updates="a")
+    graph.add(np.sum, reads="b", writes="total")
+    assert await graph.run(fetch="total") == [2]
+
+
+async def test_a_view_from_nowhere_is_an_error_and_not_a_wrong_answer():
+    x, graph = np.zeros(4), Graph()
+    hidden = weakref.ref(x)
+    graph.add(lambda: hidden()[1:], writes="view", name="conjure")
+    graph.add(increment, updates="view")
+    graph.add(np.sum, reads="x")
+    with pytest.raises(ValueError, match="'view' shares memory with 'x'"):
+        await graph.run({"x": x})
+
+
+async def test_memory_that_does_not_overlap_is_not_ordered():
+    grid, graph, meet = np.zeros((4, 2)), Graph(), meeting(2)
+    for column in range(2):
+        graph.add(lambda x, j=column: x[:, j], reads="grid", writes=f"column {column}")
+    for column in range(2):
+        graph.add(meet, updates=f"column {column}")
+    await graph.run({"grid": grid})
+
+
+@pytest.mark.parametrize(("second", "fresh"), [("y", False), ("x", True)])
+async def test_chains_with_updates_overlap(second, fresh):
+    graph, meet = Graph(), meeting(2)
+    for source, result in [("x", "a"), (second, "b")]:
+        graph.add(lambda x: x + meet(), reads=source, writes=result, fresh=fresh)
+        graph.add(increment, updates=result)
+    graph.add(np.add, reads=["a", "b"], writes="sum")
+    assert await graph.run({"x": np.zeros(1), "y": np.zeros(1)}, "sum") == [3]
+
+
+async def test_fresh_is_checked():
+    graph = Graph()
+    graph.add(np.ravel, reads="x", writes="flat", fresh=True)
+    graph.add(increment, updates="flat")
+    with pytest.raises(ValueError, match="fresh=True, but 'flat' shares memory"):
+        await graph.run({"x": np.zeros((2, 2))})
+
+
+@pytest.mark.parametrize("names", [("a", "b"), ()])
+async def test_barrier(names):
+    graph, log, b = Graph(), [], np.zeros(1)
+    graph.add(late(lambda a: log.append("before")), reads="a")
+    graph.barrier(*names)
+    graph.add(lambda b: log.append("after"), reads="b")
+    [fetched] = await graph.run({"a": 1, "b": b}, "b")
+    assert log == ["before", "after"]
+    assert fetched is b
+
+
+async def test_a_barrier_leaves_other_names_alone():
+    graph, meet = Graph(), meeting(2)
+    graph.add(meet, reads="a")
+    graph.barrier("a", "b")
+    graph.add(meet, reads="c")
+    await graph.run({"a": 1, "b": 2, "c": 3})
+
+
+async def test_priorities():
+    graph, log = Graph(), []
+    for label, priority in zip("abcd", [0, -1, 2.5, 0], strict=True):
+        graph.add(functools.partial(log.append, label), priority=priority)
+    await graph.run(workers=1)
+    assert log == list("cadb")
+
+
+async def test_a_value_is_let_go_after_its_last_use():
+    graph, references = Graph(), []
+    graph.add(lambda: np.zeros(4), writes="a")
+    graph.add(lambda a: references.append(weakref.ref(a)), updates="a", writes="noted")
+    graph.add(lambda _: references[-1]() is None, reads="noted", writes="is_gone")
+    gc.disable()
+    try:
+        assert await graph.run(fetch="is_gone", workers=1) == [True]
+    finally:
+        gc.enable()
+
+
+async def test_a_failure_lets_running_steps_finish_and_skips_the_rest():
+    graph, log, meet = Graph(), [], meeting(3)
+    graph.add(lambda: (meet(), 1 / 0), name="first to fail")
+    graph.add(lambda: (meet(), late(log.append)("finished")), writes="a")
+    graph.add(lambda: (meet(), time.sleep(5 * PAUSE), [][0]))
+    graph.add(log.append, reads="a")
+    with pytest.raises(ZeroDivisionError, match=r"in step 'first to fail' \(test_graph.py:\d+\)"):
+        await graph.run(workers=3)
+    assert log == ["finished"]
+
+
+@pytest.mark.parametrize("error", [StopIteration, asyncio.CancelledError])
+async def test_errors_that_would_mislead_the_caller_are_wrapped(error):
+    def fail():
+        raise error
+
+    graph = Graph()
+    graph.add(fail)
+    with pytest.raises(RuntimeError, match=f"step 'fail' .* raised {error.__name__}"):
+        await graph.run()
+
+
+async def test_cancelling_lets_running_steps_finish_and_a_second_time_ends_coroutines():
+    graph, log, gate = Graph(), [], threading.Event()
+    graph.add(lambda: (log.append("began"), gate.wait(DEADLINE), log.append("ended")), writes="a")
+    graph.add(asyncio.Event().wait)
+    graph.add(log.append, reads="a")
+    run = asyncio.create_task(graph.run())
+    await until(lambda: log)
+    for expected in (["began"], ["began", "ended"]):
+        assert not run.done()
+        assert log == expected
+        run.cancel()
+        await asyncio.sleep(0)
+        gate.set()
+        await until(lambda: len(log) == 2)
+    with pytest.raises(asyncio.CancelledError):
+        await run
+    assert log == ["began", "ended"]
+
+
+async def test_unknown_names_are_refused_before_anything_runs():
+    graph, log = Graph(), []
+    graph.add(lambda: log.append("ran"), writes="a")
+    graph.add(print, reads=["a", "b"])
+    graph.add(list, writes="b")
+    graph.barrier("a", "c")
+    for inputs, fetch, message in [
+        ({"c": 0}, [], r"step 'print' \(test_graph.py:\d+\) needs 'b'"),
+        ({"b": 0}, [], "names 'c'"),
+        ({"b": 0, "c": 0}, ["d"], "cannot fetch 'd'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            await graph.run(inputs, fetch)
+    assert not log
+
+
+async def test_bad_arguments():
+    graph = Graph()
+    for error, message, call in [
+        (TypeError, "needs a function", lambda: graph.add(3)),
+        (TypeError, "names of values", lambda: graph.add(print, reads=[np.ones(1)])),
+        (TypeError, "list of names", lambda: graph.add(print, reads={"a", "b"})),
+        (ValueError, "a name twice", lambda: graph.add(print, writes=["a", "a"])),
+        (ValueError, "NaN", lambda: graph.add(print, priority=float("nan"))),
+        (TypeError, "names of values", lambda: graph.barrier(["a"])),
+        (TypeError, "such as world.all_reduce", lambda: graph.collective(print, "a")),
+        (TypeError, "name must be a string", lambda: Graph(3)),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    with pytest.raises(ValueError, match="workers must be at least 1"):
+        await graph.run(workers=0)
+    graph.add(lambda x: x, reads="x", writes=["a", "b"])
+    with pytest.raises(TypeError, match="must return a tuple, not ndarray"):
+        await graph.run({"x": np.ones(2)})
+    with pytest.raises(ValueError, match="returned 3 values"):
+        await graph.run({"x": (1, 2, 3)})
+
+
+async def test_a_large_graph_needs_no_recursion():
+    x, graph = np.zeros(3000), Graph()
+    for index in range(len(x)):
+        graph.add(increment, updates=str(index))
+    for _ in range(3000):
+        graph.barrier("x")
+    graph.add(np.sum, reads="x", writes="total")
+    views = {str(index): x[index : index + 1] for index in range(len(x))}
+    assert await graph.run({"x": x, **views}, "total") == [3000]
+
+
+def test_to_dot():
+    graph = Graph()
+    graph.add(np.add, reads=["x", "w"], writes="g")
+    graph.add(np.copy, reads="w", writes="old")
+    graph.add(increment, reads="g", updates="w")
+    dot = graph.to_dot()
+    assert 'step2 [label="increment", shape=box]' in dot
+    assert re.findall(r"(\w+) -> step2 \[(.*)\]", dot) == [
+        ("step0", 'label="g"'),
+        ("step1", "style=dashed"),
+        ("input1", 'label="w"'),
+    ]
+
+
+def test_to_dot_keeps_names_as_text():
+    name = 'a"]; x -> y [\\N &lt; <b>\n\x1b\udc80é\\'
+    graph = Graph(name)
+    graph.add(print, reads=name, name=name)
+    dot = graph.to_dot().encode().decode()
+    quoted = r'"(?:[^"\\\n]|\\.)*"'
+    assert re.findall(quoted, dot) == [r'"a\"]; x -> y [\\N &amp;lt; <b>\\n\\x1b\\udc80é\\"'] * 4
+    assert re.sub(quoted, "", dot).count("->") == 1
