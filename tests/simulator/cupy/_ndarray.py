@@ -250,7 +250,7 @@ class ndarray:
 
     # Protocols
 
-    def __array__(self, dtype=None, copy=None):
+    def __array__(self, dtype=None):
         raise TypeError(
             "Implicit conversion to a NumPy array is not allowed. "
             "Please use `.get()` to construct a NumPy array explicitly."
@@ -319,19 +319,21 @@ def _add_method(name):
     def method(self, *arguments, **options):
         return getattr(cupy, name)(self, *arguments, **options)
 
+    method._keywords = []  # They are checked as the function's.
     setattr(ndarray, name, method)
 
 
 def _add_operators_and_methods():
     binary = """add:add sub:subtract mul:multiply truediv:true_divide floordiv:floor_divide
         mod:remainder pow:power and:bitwise_and or:bitwise_or xor:bitwise_xor lshift:left_shift
-        rshift:right_shift matmul:matmul"""
+        rshift:right_shift"""
     one_sided = """lt:less le:less_equal gt:greater ge:greater_equal eq:equal ne:not_equal
         neg:negative pos:positive abs:absolute invert:invert"""
     methods = """all any argmax argmin argsort clip conj cumprod cumsum diagonal dot max mean min
         nonzero prod repeat round std sum take trace var"""
     for pair in binary.split():
         _add_operator(*pair.split(":"))
+    _add_operator("matmul", "matmul", sides="r")
     for pair in one_sided.split():
         _add_operator(*pair.split(":"), sides="")
     for name in methods.split():

@@ -29,15 +29,48 @@ _NUMPYS_OWN = """bool_ broadcast_shapes complex64 complex128 complexfloating dty
     number pi promote_types uint8 uint16 uint32 uint64"""
 # CuPy converts host arrays for these, and refuses them elsewhere.
 _TAKE_HOST_ARRAYS = {"allclose", "isclose", "take", "einsum"}
+# NumPy's keywords that CuPy lacks, for every function and for single ones.
+_NOT_IN_CUPY = {
+    "*": "where initial subok like device stable correction mean",
+    "argsort": "order",
+    "clip": "min max",
+    "count_nonzero": "keepdims",
+    "einsum": "out",
+    "flip": "m",
+    "isin": "kind",
+    "sort": "order",
+    "stack": "arrays",
+    "take": "mode",
+    "take_along_axis": "arr",
+    "unique": "sorted",
+}
+
+
+def _parameters(function):
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # Older NumPy has none for its built-in functions.
+        return None
+    return {parameter.name: parameter.kind.name for parameter in parameters}
+
+
+def _with_cupys_keywords(function, call):
+    name, parameters = function.__name__, _parameters(function) or {}
+    refused = {*_NOT_IN_CUPY["*"].split(), *_NOT_IN_CUPY.get(name, "").split()}
+
+    def checked(*arguments, **options):
+        if unknown := refused.intersection(options):
+            raise TypeError(f"{name}() got an unexpected keyword argument {unknown.pop()!r}")
+        return call(*arguments, **options)
+
+    kinds = ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
+    checked._keywords = [p for p, kind in parameters.items() if kind in kinds and p not in refused]
+    return checked
 
 
 def _kernel(function):
-    name = function.__name__
-    try:
-        parameters = list(inspect.signature(function).parameters)
-    except ValueError:
-        parameters = []
-    out_position = parameters.index("out") if "out" in parameters else None
+    name, parameters = function.__name__, list(_parameters(function) or ())
+    out_position = parameters.index("out") if "out" in parameters and name != "einsum" else None
 
     def call(*arguments, **options):
         if name not in _TAKE_HOST_ARRAYS:
@@ -47,7 +80,16 @@ def _kernel(function):
             arguments = arguments[:out_position]
         return _kernels.compute(name, function, *arguments, **options)
 
-    return call
+    return _with_cupys_keywords(function, call)
+
+
+def _in_place(function):
+    call = functools.partial(_kernels.mutate, function.__name__, function)
+    return _with_cupys_keywords(function, call)
+
+
+def _on_host(function):
+    return _with_cupys_keywords(function, functools.partial(_kernels.on_host, function))
 
 
 def _view(function):
@@ -60,11 +102,15 @@ def _view(function):
         views = function(array._view[...], *arguments, **options)
         return list(map(derive, views)) if isinstance(views, list) else derive(views)
 
-    return call
+    return _with_cupys_keywords(function, call)
 
 
 def _metadata(function):
-    return lambda *arguments: function(*_kernels.substitute(arguments, lambda array: array._view))
+    def call(*arguments):
+        return function(*_kernels.substitute(arguments, lambda array: array._view))
+
+    call._keywords = []
+    return call
 
 
 def where(condition, x=None, y=None):
@@ -80,8 +126,8 @@ def repeat(a, repeats, axis=None):
     return _kernels.compute("repeat", np.repeat, a, repeats, axis)
 
 
-def reshape(a, /, shape, order="C", *, copy=None):
-    return a.reshape(shape, order=order, copy=copy)
+def reshape(a, newshape, order="C", *, copy=None):
+    return a.reshape(newshape, order=order, copy=copy)
 
 
 def ravel(a, order="C"):
@@ -102,8 +148,8 @@ def by_name():
     ways = {
         _UFUNCS: _kernels.ufunc,
         _KERNELS: _kernel,
-        _IN_PLACE: lambda f: functools.partial(_kernels.mutate, f.__name__, f),
-        _DATA_DECIDES_SHAPE: lambda f: functools.partial(_kernels.on_host, f),
+        _IN_PLACE: _in_place,
+        _DATA_DECIDES_SHAPE: _on_host,
         _VIEWS: _view,
         _OF_SHAPE_AND_DTYPE: _metadata,
         _NUMPYS_OWN: lambda value: value,

@@ -123,7 +123,7 @@ def hold(*streams):
 
     handles = [getattr(stream, "ptr", stream) for stream in streams]
     current = thread.streams.get(thread.device)
-    for handle in handles or [current[-1].ptr if current else _streams.NULL]:
+    for handle in handles or [current.ptr if current else _streams.NULL]:
         _streams.submit(_streams.queue_of(handle), _streams.Task("a held kernel", kernel))
     return gate
 

@@ -55,8 +55,8 @@ class State:
 class Thread(threading.local):
     def __init__(self):
         self.device = 0
-        self.streams = {}  # For each device, a stack whose top is current.
-        self.entered = []  # The device of each `with stream` that is open.
+        self.streams = {}  # The current one of each device.
+        self.entered = []  # The device and stream of each `with stream` that is open.
         self.own_queues = {}  # The per-thread stream of each device.
         self.group_depth = 0
         self.group = []

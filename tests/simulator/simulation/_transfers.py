@@ -81,6 +81,8 @@ class Transfer:
         self._dtype = _dtype(datatype)
         reads = {"reduceScatter": size, "recv": 0, "broadcast": rank == root}.get(kind, 1) * count
         writes = {"allGather": size, "send": 0, "reduce": rank == root}.get(kind, 1) * count
+        if kind == "broadcast" and rank == root and source == target:
+            writes = 0  # NCCL's kernel only sends.
         self.source = self._access(source, reads, is_write=False)
         self.target = self._access(target, writes, is_write=True)
         if self.source and self.target and np.may_share_memory(self.source.view, self.target.view):

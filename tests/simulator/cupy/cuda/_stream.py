@@ -11,8 +11,7 @@ _event_handles = itertools.count(0x6000_0000, 0x100)
 
 
 def get_current_stream(device_id=-1):
-    stack = thread.streams.get(runtime.getDevice() if device_id == -1 else device_id)
-    return stack[-1] if stack else Stream.null
+    return thread.streams.get(runtime.getDevice() if device_id == -1 else device_id, Stream.null)
 
 
 def current_queue():
@@ -55,7 +54,7 @@ class _BaseStream:
         self.ptr, self.device_id = ptr, device_id
 
     def __eq__(self, other):
-        return self.ptr == other.ptr
+        return isinstance(other, _BaseStream) and self.ptr == other.ptr
 
     def __hash__(self):
         return self.ptr
@@ -74,20 +73,19 @@ class _BaseStream:
             )
         return device
 
-    def _stack(self):
-        return thread.streams.setdefault(self._check_device(), [Stream.null])
-
     def __enter__(self):
-        self._stack().append(self)
-        thread.entered.append(thread.device)
+        self.use()
+        thread.entered.append((thread.device, self))
         return self
 
     def __exit__(self, *args):
+        """As in CuPy, the enclosing block's stream comes back, not one chosen with `use()`."""
         if thread.entered:  # Unless there was a reset meanwhile.
-            thread.streams[thread.entered.pop()].pop()
+            device, _ = thread.entered.pop()
+            thread.streams[device] = dict(thread.entered).get(device, Stream.null)
 
     def use(self):
-        self._stack()[-1] = self
+        thread.streams[self._check_device()] = self
         return self
 
     @property
