@@ -127,7 +127,9 @@ async def test_partial_forms_and_paddles_functions(world, cupy):
     rows = cupy.zeros(3 * (rank + 1), int)
     sent = cupy.asarray(everyone[rank].ravel())
     stream.alltoall_single(rows, sent, [rank + 1] * 3, [1, 2, 3], world)
-    assert_array_equal(rows.get(), everyone.reshape(3, 6)[:, [[0], [1, 2], [3, 4, 5]][rank]].ravel())
+    assert_array_equal(
+        rows.get(), everyone.reshape(3, 6)[:, [[0], [1, 2], [3, 4, 5]][rank]].ravel()
+    )
     stream.alltoall_single(sent, sent, group=world)
     assert_array_equal(sent.get(), everyone.reshape(3, 3, 2)[:, rank].ravel())
     with pytest.raises(aiocoll.MismatchError, match="split sizes"):

@@ -175,6 +175,7 @@ async def test_unnamed_collectives_may_share_an_array_and_others_may_not(world, 
     with pytest.raises(ValueError, match=r"shares memory with the unfinished recv\(float64"):
         world.send(x[1:], 1 - world.rank)
     assert receive.cancel()
+    await world.barrier()
 
 
 async def test_a_chain_goes_from_the_device_to_the_host_and_back(world, cupy):
@@ -188,13 +189,20 @@ async def test_a_chain_goes_from_the_device_to_the_host_and_back(world, cupy):
     assert await chain == (world.device.id, [18] * 3)
 
 
-async def test_the_loop_runs_while_nccl_sets_itself_up(world, cupy, simulation):
-    x = cupy.ones(4)
-    with simulation.hang("NcclCommunicator"):
-        work = world.all_reduce(x)
-        await until(lambda: simulation.counts()["NcclCommunicator"])
-        await world.barrier()
-        assert not work.is_completed()
+async def test_the_loop_runs_while_nccl_sets_itself_up(world, cupy, monkeypatch):
+    construct, entered, may_go = cupy.cuda.nccl.NcclCommunicator, [], threading.Event()
+
+    def construct_slowly(*arguments):
+        entered.append(True)
+        may_go.wait(20)
+        return construct(*arguments)
+
+    monkeypatch.setattr(cupy.cuda.nccl, "NcclCommunicator", construct_slowly)
+    work = world.all_reduce(cupy.ones(4))
+    await until(lambda: entered)
+    await world.barrier()
+    assert not work.is_completed()
+    may_go.set()
     assert (await work).get().tolist() == [2] * 4
 
 

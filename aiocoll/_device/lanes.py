@@ -84,5 +84,8 @@ class Lane:
                 operation.task.cancel()
         self._abort(breakdown)
 
+    def inspect(self) -> None:
+        """Break down if there is a reason to. Only a communicator can give one."""
+
     def _abort(self, breakdown: Breakdown) -> None:
         """A lane with a communicator has more to do."""

@@ -46,6 +46,11 @@ def _core() -> Any:
     return sys.modules["aiocoll._core.native"]  # It imports this module.
 
 
+def _make(*description: Any) -> Array:
+    shadow: Array = _core().make_shadow(*description)
+    return shadow
+
+
 def is_on_device(array: Array) -> bool:
     return getattr(array, "on_device", False)
 
@@ -54,7 +59,7 @@ def shadow_of(x: Any) -> Array | None:
     """None if `x` is not in device memory."""
     if seam.is_cupy_array(x):
         _core().note_cupy_type(seam.cupy().ndarray)
-        return _core().make_shadow(x, x.data.ptr, x.shape, x.strides, x.dtype)
+        return _make(x, x.data.ptr, x.shape, x.strides, x.dtype)
     if _torch_tensors.is_tensor(x):
         return _of_tensor(x) if x.is_cuda else None
     interface = getattr(x, "__cuda_array_interface__", None)
@@ -77,9 +82,7 @@ def _of_tensor(tensor: Any) -> Array:
         raise ValueError("this tensor's storage has been freed")
     strides = tuple(step * itemsize for step in tensor.stride())
     # Detached, it keeps this memory even if the caller's tensor is given other storage.
-    return _core().make_shadow(
-        tensor.detach(), tensor.data_ptr(), tuple(tensor.shape), strides, dtype
-    )
+    return _make(tensor.detach(), tensor.data_ptr(), tuple(tensor.shape), strides, dtype)
 
 
 def _of_interface(x: Any, interface: dict[str, Any]) -> Array:
@@ -89,10 +92,9 @@ def _of_interface(x: Any, interface: dict[str, Any]) -> Array:
     if not dtype.isnative or dtype.hasobject:
         raise TypeError(f"a device array cannot have dtype {dtype}")
     owner, strides = _Foreign(x, pointer, interface.get("stream")), interface.get("strides")
-    shadow = _core().make_shadow(
-        owner, pointer, tuple(interface["shape"]), strides and tuple(strides), dtype
-    )
-    shadow.flags.writeable = not read_only
+    shadow = _make(owner, pointer, tuple(interface["shape"]), strides and tuple(strides), dtype)
+    if read_only:
+        shadow.flags.writeable = False
     return shadow
 
 

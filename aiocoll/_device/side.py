@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import importlib
 import json
 import logging
 import math
@@ -90,14 +91,13 @@ class DeviceSide:
         self._operations: set[Operation] = set()
         self._chores: set[asyncio.Task[None]] = set()
         self._unreported: list[Operation] = []
+        self._held_up: set[str] = set()  # Failed instances, which others may still ask about.
         self._is_closing = self._is_aborted = False
         self._messenger, self._roll_calls = Messenger(self), RollCalls(self)
         self.staging = Staging(self)
         self.transport: Transport = self.staging
         if options.transport in AUTOMATIC:
-            from aiocoll.transports.nccl import Nccl  # It builds on this package.
-
-            self.transport = Nccl(self)
+            self.transport = importlib.import_module("aiocoll.transports.nccl").connect(self)
         self.start = self.transport.start
         runtime.listeners[self.control._context] = self._hear_soon
 
@@ -256,6 +256,7 @@ class DeviceSide:
     async def finish(self, operation: Operation, launch: Ending | None) -> None:
         operation.launched.open()
         await self.wait_for_device(launch)
+        operation.lane.inspect()  # A kernel that another rank has aborted may end, over garbage.
         if (breakdown := operation.lane.breakdown) is not None:
             raise breakdown.error_for(operation.opening, operation.lane)
         if launch is not None:
@@ -270,6 +271,8 @@ class DeviceSide:
         error = task.exception() if not task.cancelled() else None
         if task.cancelled():
             error = Breakdown("closed").error_for(operation.opening, operation.lane)
+        if error is not None and not operation.calculation_is_done():
+            self._held_up.add(operation.instance)
         was_launched = operation.launched.is_open
         if error is not None and operation.end(error=error) and not self._is_aborted:
             is_send = operation.call.verb == "send"
@@ -298,9 +301,8 @@ class DeviceSide:
     def has_reached(self, instance: str) -> bool:
         """Whether this rank has done all that it can. It may be waiting for another."""
         operations = [each for each in self._operations if each.instance == instance]
-        return self.transport.has_called(instance) and all(
-            operation.calculation_is_done() for operation in operations
-        )
+        is_ready = self.transport.has_called(instance) and instance not in self._held_up
+        return is_ready and all(operation.calculation_is_done() for operation in operations)
 
     # Ending.
 

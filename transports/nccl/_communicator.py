@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from aiocoll._promises import Latch
 if TYPE_CHECKING:
     from aiocoll._device.side import DeviceSide
 
+_HEAD_START = 0.05  # For the news, over the garbage that aborted kernels may pass on.
 _PATIENCE = 1.0  # Both abort and destroy can hang.
 
 
@@ -46,11 +48,11 @@ class Communicator(Lane):
             raise CommunicationError("its NCCL communicator is aborted")
         return handle
 
-    def inspect(self, failed: Sequence[int]) -> None:
+    def inspect(self) -> None:
         """NCCL may never notice a death on its own host, so the engine's word comes first."""
         if self.breakdown is not None:
             return
-        if dead := [member for member in failed if member in self.members]:
+        if dead := [member for member in self._side.control.failed_ranks if member in self.members]:
             self.break_down(Breakdown("peer", dead))
         elif self.handle is not None:
             try:
@@ -73,6 +75,7 @@ class Communicator(Lane):
         def abort() -> None:
             try:
                 if handle is not None:
+                    time.sleep(_HEAD_START)
                     with self._side.gpu.using():
                         handle.abort()
             finally:

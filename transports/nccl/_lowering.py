@@ -23,8 +23,14 @@ _NCCL_TYPES = {
 _NCCL_OPS = ("sum", "prod", "max", "min", "avg")
 _ON_BOOL = {"sum": "max", "max": "max", "bor": "max", "prod": "min", "min": "min", "band": "min"}
 _UFUNCS = {
-    **{"sum": "add", "avg": "add", "prod": "multiply", "max": "maximum", "min": "minimum"},
-    **{"band": "bitwise_and", "bor": "bitwise_or", "bxor": "bitwise_xor"},
+    "sum": "add",
+    "avg": "add",
+    "prod": "multiply",
+    "max": "maximum",
+    "min": "minimum",
+    "band": "bitwise_and",
+    "bor": "bitwise_or",
+    "bxor": "bitwise_xor",
 }
 
 

@@ -18,10 +18,11 @@ from aiocoll._device.scratch import Scratch
 from aiocoll._device.seam import Stream
 from aiocoll._device.transfers import Even, Uneven
 from aiocoll._device.work import DeviceWork
-from aiocoll.transports.nccl._communicator import Communicator
-from aiocoll.transports.nccl._lowering import Lowering
-from aiocoll.transports.nccl._order import Order, Slot
-from aiocoll.transports.nccl._unchecked import Backlog, Unchecked
+
+from ._communicator import Communicator
+from ._lowering import Lowering
+from ._order import Order, Slot
+from ._unchecked import Backlog, Unchecked
 
 if TYPE_CHECKING:
     from aiocoll._device.messages import Arrival
@@ -204,9 +205,8 @@ class Nccl:
     async def _inspect(self) -> None:
         while True:
             await asyncio.sleep(_INSPECTION_SECONDS)
-            failed = self._side.control.failed_ranks
             for lane in list(self._lanes.values()):
-                lane.inspect(failed)
+                lane.inspect()
             if self._unchecked is not None:
                 self._unchecked.inspect()
 

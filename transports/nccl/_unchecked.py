@@ -13,8 +13,9 @@ from aiocoll._device.operation import Operation
 from aiocoll._device.scratch import Scratch
 from aiocoll._device.transfers import Even
 from aiocoll._device.work import DeviceWork, LaunchedWork, PendingWork
-from aiocoll.transports.nccl._communicator import Communicator
-from aiocoll.transports.nccl._lowering import Lowering, NativeCall, native_call, overlaps_wrongly
+
+from ._communicator import Communicator
+from ._lowering import Lowering, NativeCall, native_call, overlaps_wrongly
 
 if TYPE_CHECKING:
     from aiocoll._device.side import DeviceSide
