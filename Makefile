@@ -3,7 +3,10 @@
 PYTHON ?= python3
 MPI ?= mpich
 # More packages for the MPICH environment. Tests that need torch, say, are skipped without it.
+# `all` is whatever some test can use.
 WITH ?=
+ALL := torch==2.13.0 transformers cupy-cuda13x nvidia-nccl-cu13 \
+	--requirement examples/serve_gpt2/requirements.txt
 # How many steps run side by side. The tests sleep a lot, so it pays to have more than cores.
 JOBS ?= 3
 # The two ends of the supported range, for test-install.
@@ -51,7 +54,7 @@ check:
 environments: $(foreach mpi,mpich openmpi,.venv-$(mpi)/installed .venv-$(mpi)/tools) .venv-mpich/with
 
 .venv-mpich/with: .venv-mpich/pyvenv.cfg
-	$(if $(WITH),$(INSTALL) $(WITH))
+	$(if $(WITH),$(INSTALL) $(patsubst all,$(ALL),$(WITH)))
 
 test-host: environments
 	@.venv-mpich/$(PYTEST) -m 'not mpi' --ignore tests/test_huge.py $(LABELLED)

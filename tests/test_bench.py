@@ -131,7 +131,7 @@ def test_a_terminal_gets_progress():
         shown = b""
         while shown.count(b" ok") < 2 and select.select([screen], [], [], 10)[0]:
             shown += screen.read(4096)
-    assert b"measuring 3 KiB (2 of 2)\r\x1b[K      3 KiB" in shown
+    assert b"measuring 3 KiB (2 of 2)\r\n\x1b[A\x1b[K      3 KiB" in shown
 
 
 def test_a_checkout_in_the_current_directory_is_not_taken_for_the_package(run, tmp_path):
@@ -176,6 +176,7 @@ sys.exit(main())
         ("--sizes 0", "'0' is not a size"),
         ("--compare --dtype float16", "float16 is not one"),
         ("--json missing/out.json", "cannot write missing/out.json"),
+        ("--sizes 8,100000G", "100000 GiB is too large"),
         ("--json .", "it is a directory"),
         ("--plot out.gif", "ends in .svg, .png, .pdf"),
         ("--transport pigeon", "transport must be one of"),

@@ -147,6 +147,11 @@ def test_a_wheel_that_shadows_a_loaded_module(doctor):
     assert f"pip uninstall {WHEEL}" in found.notes
 
 
+def test_a_bad_setting(doctor):
+    (problem,) = doctor(AIOCOLL_TRANSPORT="pigeon").problems
+    assert "AIOCOLL_ variable" in problem and "not 'pigeon'" in problem
+
+
 def test_too_low_a_thread_level(doctor):
     found = doctor(MPI4PY_RC_THREAD_LEVEL="funneled")
     assert (found.exit_code, found.facts["MPI threads"]) == (1, ["THREAD_FUNNELED"])

@@ -27,7 +27,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: make ${{ matrix.target }} WITH='torch==2.13.0 transformers cupy-cuda13x nvidia-nccl-cu13'
+      - run: make ${{ matrix.target }} WITH=all
         env:
           # torch's CPU build, which is several gigabytes smaller.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

@@ -32,7 +32,8 @@ if TYPE_CHECKING:
 _DEFAULT_RANKS = 2
 _STDOUT = "-"
 _STREAMS = {"stdout": 1, "stderr": 2}
-_LARGEST_SIZE = 1 << 48
+_ERASE_LINE_ABOVE = "\x1b[A\x1b[K"
+_ARRAYS_HELD = 3  # At least: the input, a fresh copy of it, and the right answer.
 _SIZE_SHIFTS = {"": 0, "K": 10, "M": 20, "G": 30}
 _DTYPES = [
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
@@ -90,8 +91,6 @@ def parse_sizes(text: str) -> list[int]:
         if match is None or int(match[1]) == 0:
             raise argparse.ArgumentTypeError(f"{item!r} is not a size such as 8, 32K or 16M")
         sizes.append(int(match[1]) << _SIZE_SHIFTS[match[2] or ""])
-        if sizes[-1] > _LARGEST_SIZE:
-            raise argparse.ArgumentTypeError(f"{item!r} is more than any memory holds")
     return sizes
 
 
@@ -109,6 +108,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.ranks not in (None, size):
         raise CommandError(f"-n is {arguments.ranks}, but the launcher's job has size {size}")
     _check_rank_count(arguments, size)
+    _check_memory(arguments, 1 if launcher is None or launcher.job is None else size)
     if launcher is None or launcher.rank == 0:  # Other hosts need not have the directory.
         _check_destinations(arguments)
     return _run_as_rank(arguments, _mpi_world(size) if arguments.compare else None)
@@ -135,6 +135,16 @@ def _check_measurable(arguments: argparse.Namespace) -> None:
 def _check_rank_count(arguments: argparse.Namespace, size: int) -> None:
     if arguments.op == "round_trip" and size == 1:
         raise CommandError("round_trip needs 2 ranks or more")
+
+
+def _check_memory(arguments: argparse.Namespace, ranks_here: int) -> None:
+    """The kernel would not refuse: it would start killing processes."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if (largest := max(arguments.sizes)) * _ARRAYS_HELD * ranks_here > memory:
+        raise CommandError(
+            f"{bench_report.format_size(largest)} is too large: each rank holds {_ARRAYS_HELD} "
+            f"such arrays or more, and this host has {memory / 2**30:.0f} GiB"
+        )
 
 
 def _check_destinations(arguments: argparse.Namespace) -> None:
@@ -165,6 +175,7 @@ def _show_saved(arguments: argparse.Namespace) -> int:
 def _start_ranks(arguments: argparse.Namespace) -> int:
     size = arguments.ranks or _DEFAULT_RANKS
     _check_rank_count(arguments, size)
+    _check_memory(arguments, size)
     _check_destinations(arguments)
     # -P, or a checkout in the current directory would hide the installed package.
     command = [sys.executable, "-P", "-m", "aiocoll", "bench", "--as-rank", "-n", str(size)]
@@ -201,15 +212,12 @@ def _mpi_world(size: int) -> Intracomm:
 
 @contextlib.contextmanager
 def _status_line(stream_name: str | None, text: str) -> Iterator[None]:
-    def rewrite(line: str) -> None:
-        if stream_name is not None:
-            print(f"\r\x1b[K{line}", end="", file=getattr(sys, stream_name), flush=True)
-
-    rewrite(text)
-    try:
-        yield
-    finally:
-        rewrite("")
+    """A whole line, which is then erased: Open MPI holds back one that is unfinished."""
+    if stream_name is not None:
+        print(text, file=getattr(sys, stream_name), flush=True)
+    yield
+    if stream_name is not None:
+        print(_ERASE_LINE_ABOVE, end="", file=getattr(sys, stream_name), flush=True)
 
 
 def _run_as_rank(arguments: argparse.Namespace, comm: Intracomm | None) -> int:

@@ -16,11 +16,19 @@ from aiocoll._cli.doctor_report import Report, ranges
 from aiocoll._cli.mpirun import open_mpi_options
 from aiocoll._cli.trace_text import counted
 from aiocoll._core.native import select_kernels
-from aiocoll._environment import AIOCOLL_RUN, SRUN, Launcher
+from aiocoll._environment import AIOCOLL_RUN, SRUN, TORCHRUN, Launcher
+from aiocoll._joining.routing import find_transport
+from aiocoll._options import Options
 
 _LONGEST_TIMEOUT = 86400.0
 _PROBES_OF_RANK_0 = 4  # The other ranks wait for it in the last of them.
 _RANKS_SHOWN = 4
+_FIXES = {
+    AIOCOLL_RUN: "check the limits of ulimit -a and the free memory, or allow more with --timeout",
+    SRUN: "give srun the --mpi= option that your MPI speaks, such as pmix for Open MPI or pmi2 for "
+    "MPICH; srun --mpi=list shows the choices",
+    TORCHRUN: "keep torchrun to one node, or use mpirun or srun",
+}
 _GET_CUPY = "pip install 'aiocoll[cuda12]' or 'aiocoll[cuda13]', whichever fits the driver"
 
 
@@ -62,11 +70,25 @@ def execute(arguments: argparse.Namespace) -> int:
     report = Report()
     versions = f"Python {sys.version.split()[0]}, NumPy {np.__version__}"
     report.fact("aiocoll", f"{installed_version()}, {versions}, on {socket.gethostname()}")
-    if launcher is None:
+    if (mistake := _mistake_in_settings()) is not None:
+        report.problem(
+            f"an AIOCOLL_ variable keeps every job from starting\n{mistake}",
+            "correct it, or unset it",
+        )
+    elif launcher is None:
         _examine_host(report, timeout)
     else:
         _examine_job(report, launcher, timeout)
     return report.conclude()
+
+
+def _mistake_in_settings() -> str | None:
+    try:
+        if (transport := Options().transport) not in ("auto", "nccl"):
+            find_transport(transport)
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def _examine_host(report: Report, timeout: float) -> None:
@@ -101,7 +123,7 @@ def _examine_host(report: Report, timeout: float) -> None:
 
 def _examine_job(report: Report, launcher: Launcher, timeout: float) -> None:
     report.fact("launcher", f"{launcher.name}, {counted(launcher.size, 'rank')}")
-    needs_mpi = launcher.job is None
+    needs_mpi = launcher.job is None and launcher.name != TORCHRUN
     # Only the job's own probe may start MPI: a launcher lets each rank do so once.
     found = probe("library", timeout)
     library = doctor_mpi.examine_library(report, found, launcher.name if needs_mpi else None)
@@ -193,15 +215,14 @@ def _judge(report: Report, launcher: str, job: Result, *, is_explained: bool = F
     report.fact("all_reduce", f"FAILED under {launcher}")
     if is_explained:
         return
+    fix = _FIXES.get(
+        launcher, "mend MPI until its launcher can run python -m mpi4py.bench helloworld"
+    )
     if "error" in job.facts:
-        trouble, fix = f"raised an error\n{job.facts['error']}", "do as that error says"
-    elif job.failure is None:
+        trouble = f"failed: {job.facts['error']}"
+    elif job.failure is not None:
+        trouble = job.failure
+    else:
         trouble = "gave a wrong answer" if ranks else "did not run"
         fix = "reinstall aiocoll. If that does not help, it is a bug: report it with this output"
-    else:
-        trouble = job.failure
-        fix = {
-            AIOCOLL_RUN: "allow more time with --timeout; check ulimit -u and ulimit -n",
-            SRUN: "give srun the --mpi= option that your MPI needs; srun --mpi=list shows them",
-        }.get(launcher, "mend the launcher until it can run python -m mpi4py.bench helloworld")
     report.problem(f"a small job under {launcher} {trouble}", fix)
