@@ -27,6 +27,8 @@ def module_of(x: Array, role: str = "the array") -> Any:
 
 
 def require_beside(x: Array, role: str, other: Array, other_role: str) -> None:
+    if type(x) is type(other) is np.ndarray:
+        return
     module_of(x, role)
     here, there = _location(x), _location(other)
     if here != there:

@@ -14,6 +14,7 @@ from aiocoll.parallel._layer import (
 )
 from aiocoll.parallel._linear import ColumnParallelLinear
 from aiocoll.parallel._passes import COST_OF_ELEMENT, Pass, Result, Steps
+from aiocoll.parallel._products import add_into
 from aiocoll.parallel._tokens import locate, require_known, require_tokens
 
 _COST_OF_SCATTERING = 16 * COST_OF_ELEMENT
@@ -109,7 +110,7 @@ class VocabParallelEmbedding(Layer):
             term = xp.zeros(total.shape, working)
             xp.add.at(term, places, rows)
             with self._gradients.changing(call.place):
-                xp.add(total, term, out=total, casting="unsafe")
+                add_into(total, term)
 
 
 class _TiedOutput(ColumnParallelLinear):

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator, Mapping
 
 from aiocoll import ProcessGroup, Work
-from aiocoll.parallel._together import Agreement, after_all, refusal_takes_its_turn
+from aiocoll.parallel._together import Agreement, RefusalTakesItsTurn, after_all
 
 
 class Mesh(Mapping[str, ProcessGroup]):
@@ -44,7 +44,7 @@ def mesh(group: ProcessGroup, /, **axes: int) -> Work[Mesh]:
 
     One length may be -1, for whatever the others leave.
     """
-    with refusal_takes_its_turn(group):
+    with RefusalTakesItsTurn(group):
         lengths = _lengths(axes, group.size)
     agreement = Agreement(group, lengths)
     splits, stride = {}, group.size

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from aiocoll import ProcessGroup, Work
 from aiocoll.parallel._arrays import HOST, Array, Place
-from aiocoll.parallel._together import refusal_takes_its_turn
+from aiocoll.parallel._together import RefusalTakesItsTurn
 
 T = TypeVar("T")
 Pending: TypeAlias = "Work[Any] | asyncio.Future[Any]"
@@ -41,7 +41,7 @@ class Pass:
 
     def checking(self, *, communicates: bool = True) -> contextlib.AbstractContextManager[None]:
         if communicates:
-            return refusal_takes_its_turn(self._group, self._name)
+            return RefusalTakesItsTurn(self._group, self._name)
         return contextlib.nullcontext()
 
     def start(self, collective: Callable[..., Work[Any]], x: Array) -> Work[Any]:

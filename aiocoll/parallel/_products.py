@@ -16,11 +16,14 @@ _COST_OF_READING = 8  # A product with few rows is as slow as the memory that ho
 _COST_OF_CONVERTING = 64
 
 
+def _suits_blas(x: Array, weight: Array) -> bool:
+    return bool(x.dtype == weight.dtype and x.itemsize >= 4)
+
+
 def cost_of_product(x: Array, weight: Array) -> int:
-    per_element = _COST_OF_READING if weight.dtype == widened(x.dtype) else _COST_OF_CONVERTING
-    return int(
-        weight.size * (math.prod(x.shape[:-1]) + per_element) * widened(x.dtype).itemsize / 4
-    )
+    per_element = _COST_OF_READING if _suits_blas(x, weight) else _COST_OF_CONVERTING
+    float32s = max(4, x.itemsize, weight.itemsize) // 4
+    return int(weight.size * (math.prod(x.shape[:-1]) + per_element) * float32s)
 
 
 def _flattens(x: Array) -> bool:
@@ -32,8 +35,6 @@ def _flattens(x: Array) -> bool:
 def as_matrices(*arrays: Array) -> list[list[Array]]:
     """Matching 2-d views that cover arrays of the same leading axes: one set, if strides allow."""
     leading = arrays[0].shape[:-1]
-    if len(leading) == 1:
-        return [list(arrays)]
     if all(map(_flattens, arrays)):
         return [[x.reshape(math.prod(leading), x.shape[-1]) for x in arrays]]
     choices: list[Any] = [range(length) for length in leading]
@@ -58,6 +59,13 @@ def _tiles(rows: int, columns: int) -> Iterator[tuple[slice, slice]]:
 
 def product(x: Array, weight: Array, bias: Array | None = None) -> Array:
     """`x @ weight + bias`, as a new dense array."""
+    y = x @ weight if x.ndim == 2 and _suits_blas(x, weight) else _product_in_parts(x, weight)
+    if bias is not None:
+        add_into(y, bias)
+    return y
+
+
+def _product_in_parts(x: Array, weight: Array) -> Array:
     xp, dtype = module_of(x), np.promote_types(x.dtype, weight.dtype)
     y = xp.empty((*x.shape[:-1], weight.shape[1]), dtype)
     # cuBLAS multiplies float16 as it is. NumPy would do so without BLAS, a hundred times slower.
@@ -69,8 +77,6 @@ def product(x: Array, weight: Array, bias: Array | None = None) -> Array:
         else:
             for part in _cuts(weight.shape[1], _TILES if weight.size > _SMALLEST_TILE else 1):
                 out[:, part] = rows @ weight[:, part].astype(working)
-    if bias is not None:
-        xp.add(y, bias, out=y, casting="unsafe")
     return y
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,18 +18,22 @@ def _let_go(work: Work[Any]) -> None:
         work.wait(0)
 
 
-@contextlib.contextmanager
-def refusal_takes_its_turn(group: ProcessGroup, name: str | None = None) -> Iterator[None]:
-    """For the checks before a collective. Ranks that pass them must not wait for one that does not.
+class RefusalTakesItsTurn:
+    """Around the checks before a collective: ranks that pass must not wait for one that does not.
 
     A barrier stands in for the collective. It disagrees with theirs, or matches if all refuse.
     """
-    try:
-        yield
-    except (TypeError, ValueError):
-        with contextlib.suppress(TypeError, ValueError, CommunicationError):
-            _let_go(group.barrier(sync_op=False, name=name))
-        raise
+
+    def __init__(self, group: ProcessGroup, name: str | None = None) -> None:
+        self._group, self._name = group, name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, (TypeError, ValueError)):
+            with contextlib.suppress(TypeError, ValueError, CommunicationError):
+                _let_go(self._group.barrier(sync_op=False, name=self._name))
 
 
 class Agreement:
