@@ -761,6 +761,7 @@ EXPRESSIONS = """
     xp.add(a, i[:, None], out=a, casting="unsafe"); xp.add.at(a, i * 0, a[0].copy()) or a
     xp.copyto(a, 0, where=i[:, None] > 0) or a; a.__setitem__(a > 5, 0) or a; a.__imul__(a[::-1])
     a.__setitem__((i, i), i) or a; xp.matmul(a[:, :3], a, out=xp.empty_like(a)); xp.from_dlpack(a)
+    xp.maximum(a, 5, out=a); np.minimum(a, a[1].copy(), out=a)
 """
 
 

@@ -144,7 +144,8 @@ class ufunc:
         shape = np.broadcast_shapes(*(array.shape for array in arrays_in((inputs, outs))))
         if any(out.shape != shape for out in outs):
             raise ValueError("Out shape is mismatched")
-        samples = _rehearse(function, inputs + outs, kwargs, lambda a: np.zeros(1, a.dtype))
+        options = kwargs | {"out": outs} if outs else kwargs
+        samples = _rehearse(function, inputs, options, lambda a: np.zeros(1, a.dtype))
         outs = outs or [_ndarray.ndarray(shape, each.dtype) for each in _as_tuple(samples)]
         return _produce(self.name, function, inputs, kwargs, outs)
 
