@@ -117,7 +117,7 @@ cdef class Group:
                 self.refuse(work, error)
             raise
         if handle is not None:
-            if work.synchronous:
+            if work.synchronous and handle._may_be_unlaunched:
                 handle._end_call()
             return handle
         self.submit(work)

@@ -9,7 +9,8 @@ import contextlib
 import importlib
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -105,6 +106,9 @@ class Gpu:
         self.xp = cupy()
         self._cuda, self._runtime = self.xp.cuda, self.xp.cuda.runtime
         self.device = self._cuda.Device(index)
+        # Not methods: the fastest calls cannot spare the frames.
+        self.current_stream: Callable[[], Stream] = partial(self._cuda.get_current_stream, index)
+        self.current_index: Callable[[], int] = self._runtime.getDevice
         self._spare_events: list[Event] = []
 
     @property
@@ -129,15 +133,9 @@ class Gpu:
             if device != self.index:
                 self._runtime.setDevice(device)
 
-    def is_current(self) -> bool:
-        return bool(self._runtime.getDevice() == self.index)
-
     def new_stream(self, *, urgent: bool = False) -> Stream:
         with self.using():
             return self._cuda.Stream(non_blocking=True, priority=_URGENT if urgent else None)
-
-    def current_stream(self) -> Stream:
-        return self._cuda.get_current_stream(self.index)
 
     def as_stream(self, stream: Any) -> Stream:
         """From CuPy's stream, torch's, one with `__cuda_stream__`, or a handle."""

@@ -47,7 +47,8 @@ class Transport(Protocol):
     def check(self) -> None:
         """Raises if it cannot work here."""
 
-    def start(self, call: DeviceCall) -> "DeviceWork[Any]":
+    @property
+    def start(self) -> Callable[[DeviceCall], "DeviceWork[Any]"]:
         """A collective. It may raise only before it submits the opening."""
 
     def lane_between(self, source: int, target: int) -> Lane: ...

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiocoll._calls import RECEIVES, SENDS
@@ -22,6 +23,7 @@ class DeviceWork(Promise[T]):
     """`wait()` orders a stream after it. Every other wait lasts until the device is done."""
 
     _ending: Operation
+    _may_be_unlaunched = True
 
     def _describe(self) -> str:
         return str(self._ending.opening._call())
@@ -71,6 +73,9 @@ class DeviceWork(Promise[T]):
         operation.order_before(operation.call.stream)
         self._take()
 
+    def _set_site(self, code: CodeType, instruction: int) -> None:
+        self._ending.opening._set_site(code, instruction)
+
     def is_sync(self) -> bool:
         return self._ending.opening.is_sync()
 
@@ -114,16 +119,14 @@ class PendingWork(DeviceWork[T]):
 class LaunchedWork(DeviceWork[T]):
     """One that the call itself has put on the calculation stream. Most are never looked at."""
 
-    _device_call: DeviceCall
-    _lane: "Lane"
-    _number: int
+    __slots__ = ("_launch",)
+    _may_be_unlaunched = False
+    _launch: tuple[DeviceCall, "Lane", int]  # The number counts the lane's calls.
 
     @functools.cached_property
     def _ending(self) -> Operation:  # type: ignore[override]
-        operation = Operation(self._device_call, self._device_call.stream)
-        operation.lane, operation.instance = self._lane, f"unchecked {self._number}"
+        call, lane, number = self._launch
+        operation = Operation(call, call.stream)
+        operation.lane, operation.instance = lane, f"unchecked {number}"
         operation.launched.open()
         return operation
-
-    def _end_call(self) -> None:
-        """Its launch was the whole call."""

@@ -49,7 +49,9 @@ class Nccl:
             # Unchecked collectives have no place in the order, so the rest keep out of their way.
             self.ordered_stream = side.gpu.new_stream(urgent=True)
             backlog = side.station.shared.setdefault(Backlog, Backlog())
-            self._unchecked = Unchecked(side, self._lane("unchecked", range(side.size)), backlog)
+            lane = self._lane("unchecked", range(side.size))
+            self._unchecked = Unchecked(side, lane, backlog, self._hand_over)
+        self.start = self._hand_over if self._unchecked is None else self._unchecked.start
 
     @functools.cached_property
     def _nccl(self) -> Any:
@@ -67,10 +69,8 @@ class Nccl:
 
     # Collectives.
 
-    def start(self, call: DeviceCall) -> "DeviceWork[Any]":
+    def _hand_over(self, call: DeviceCall) -> "DeviceWork[Any]":
         side, unchecked = self._side, self._unchecked if call.name is None else None
-        if unchecked is not None and (work := unchecked.launch_here(call)) is not None:
-            return work
         self.check()
         operation = side.prepare(call, self.ordered_stream if unchecked is None else side.stream)
         operation.lane = self._matched

@@ -4,7 +4,7 @@ The first of each kind is matched all the same: NCCL makes it wait for every ran
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from aiocoll._core.native import DeviceCall
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from aiocoll._device.side import DeviceSide
 
 _PREFIX = "unchecked "
+_UNSEEN: Any = object()
+_new_work: Callable[[type], LaunchedWork[Any]] = LaunchedWork.__new__
 
 
 class Backlog(set[Operation]):
@@ -28,7 +30,14 @@ class Backlog(set[Operation]):
 
 
 class Unchecked:
-    def __init__(self, side: "DeviceSide", lane: Communicator, backlog: Backlog) -> None:
+    def __init__(
+        self,
+        side: "DeviceSide",
+        lane: Communicator,
+        backlog: Backlog,
+        hand_over: Callable[[DeviceCall], "DeviceWork[Any]"],
+    ) -> None:
+        self._hand_over = hand_over
         self._side, self._lane, self._backlog = side, lane, backlog
         self._gpu, self._lock = side.gpu, side.station.launcher.lock
         self._count = 0
@@ -36,35 +45,39 @@ class Unchecked:
         self._totals: dict[int, int] = {}  # Of the members that have closed.
         self._in_graphs: list[object] = []  # Temporaries, which each replay uses again.
 
-    def launch_here(self, call: DeviceCall) -> "DeviceWork[Any] | None":
+    def start(self, call: DeviceCall) -> "DeviceWork[Any]":
         """On the caller's thread and stream, if nothing has to come first."""
-        lane, kind = self._lane, call.kind
-        if not call.on_calc_stream or self._backlog or kind not in self._kinds:
-            return None
-        native, dense, stream = self._kinds[kind], call.dense, call.stream
+        native = self._kinds.get(call.kind, _UNSEEN) if call.on_calc_stream else _UNSEEN
+        if native is _UNSEEN or self._backlog or call.name is not None:
+            return self._hand_over(call)
+        lane, dense, gpu = self._lane, call.dense, self._gpu
         self._count += 1
-        work: LaunchedWork[Any] = LaunchedWork.__new__(LaunchedWork)
-        work._device_call, work._lane, work._number = call, lane, self._count
+        work = _new_work(LaunchedWork)
+        work._launch = call, lane, self._count
         try:
             with self._lock:
                 comm = lane.handle or lane.connect()
-                lane.untracked_stream = stream
+                stream = lane.untracked_stream = call.stream
                 if (
                     native is None
                     or dense is None
-                    or not self._gpu.is_current()
+                    or gpu.current_index() != gpu.index
                     or (call.overlaps and overlaps_wrongly(call.verb, self._side.rank, *dense))
                 ):
                     self._lower(call, comm)
                 else:
                     native(comm, dense[0], dense[1], dense[2], stream.ptr)
         except Exception as error:
-            breakdown = lane.breakdown or Breakdown.of(error, self._side.rank)
-            self._side.call_soon(lambda: lane.break_down(breakdown))
-            work._ending.end(error=breakdown.error_for(call.work, lane))
-            return PendingWork(work._ending)
+            return self._fail(work._ending, error)
         call.release_arrays()
         return work
+
+    def _fail(self, operation: Operation, error: Exception) -> "DeviceWork[Any]":
+        lane = self._lane
+        breakdown = lane.breakdown or Breakdown.of(error, self._side.rank)
+        self._side.call_soon(lambda: lane.break_down(breakdown))
+        operation.end(error=breakdown.error_for(operation.opening, lane))
+        return PendingWork(operation)
 
     def _lower(self, call: DeviceCall, comm: Any) -> None:
         side, stream = self._side, call.stream
