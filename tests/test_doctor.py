@@ -202,6 +202,7 @@ def test_on_a_host_with_gpus_a_missing_libnccl_is_a_problem(doctor, bare_python,
     found = doctor(python=bare_python, PYTHONPATH=simulator, SIMULATOR_NCCL=str(int(has_nccl)))
     assert found.facts["CUDA"][0].endswith(", 8 GPUs")
     assert (found.facts["NCCL"] != ["none"]) == has_nccl
+    assert found.facts["transport"][0].endswith("nccl for device arrays") == has_nccl
     assert [("libnccl" in problem) for problem in found.problems] == ([] if has_nccl else [True])
 
 

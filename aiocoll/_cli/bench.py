@@ -23,7 +23,7 @@ from aiocoll._cli.foreground import run_in_foreground
 from aiocoll._cli.mpirun import exec_mpirun
 from aiocoll._cli.trace_text import plain, show
 from aiocoll._joining.mpi import library_name
-from aiocoll._joining.routing import find_transport
+from aiocoll._joining.routing import AUTOMATIC, find_transport
 from aiocoll._options import Options
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ def _check_measurable(arguments: argparse.Namespace) -> None:
             raise CommandError("bfloat16 needs ml_dtypes: pip install ml_dtypes") from None
     try:
         arguments.transport = Options(arguments.transport).transport
-        if arguments.transport != "auto":
+        if arguments.transport not in AUTOMATIC:
             find_transport(arguments.transport)
     except (ValueError, aiocoll.CommunicationError) as error:
         raise CommandError(str(error)) from None

@@ -17,7 +17,7 @@ from aiocoll._cli.mpirun import open_mpi_options
 from aiocoll._cli.trace_text import counted
 from aiocoll._core.native import select_kernels
 from aiocoll._environment import AIOCOLL_RUN, SRUN, TORCHRUN, Launcher
-from aiocoll._joining.routing import find_transport
+from aiocoll._joining.routing import AUTOMATIC, find_transport
 from aiocoll._options import Options
 
 _LONGEST_TIMEOUT = 86400.0
@@ -84,7 +84,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _mistake_in_settings() -> str | None:
     try:
-        if (transport := Options().transport) not in ("auto", "nccl"):
+        if (transport := Options().transport) not in AUTOMATIC:
             find_transport(transport)
     except ValueError as error:
         return str(error)
@@ -97,7 +97,7 @@ def _examine_host(report: Report, timeout: float) -> None:
     found = probe("mpi", timeout)
     library = doctor_mpi.examine_library(report, found, None if mpirun is None else mpirun.path)
     doctor_mpi.examine_thread_level(report, found.facts.get("thread_level"), "unknown")
-    _examine_hardware(report, timeout)
+    has_nccl = _examine_hardware(report, timeout)
     cores, all_cores = os.sched_getaffinity(0), os.cpu_count()
     binding = "not bound" if len(cores) == all_cores else "bound"
     report.fact("cores", f"{binding}: {ranges(cores)}, of {counted(all_cores or 0, 'core')}")
@@ -105,7 +105,8 @@ def _examine_host(report: Report, timeout: float) -> None:
     chosen = os.environ.get("AIOCOLL_TRANSPORT") or "auto"
     if chosen == "auto":
         between = "none" if library is None else "mpi"
-        report.fact("transport", f"shm within a host, {between} between hosts")
+        devices = ", nccl for device arrays" if has_nccl else ""
+        report.fact("transport", f"shm within a host, {between} between hosts{devices}")
     else:
         report.fact("transport", f"{chosen}, because AIOCOLL_TRANSPORT is set")
     if chosen != "mpi":
@@ -142,7 +143,8 @@ def _examine_job(report: Report, launcher: Launcher, timeout: float) -> None:
     _judge(report, launcher.name, job, is_explained=is_explained)
 
 
-def _examine_hardware(report: Report, timeout: float) -> None:
+def _examine_hardware(report: Report, timeout: float) -> bool:
+    """Whether there is a GPU, and NCCL for it."""
     found = probe("cuda", timeout)
     facts = found.facts
     if "no_cupy" in facts:
@@ -173,6 +175,7 @@ def _examine_hardware(report: Report, timeout: float) -> None:
             'transport="shm" or "mpi", device arrays go through the host and need no NCCL',
         )
     report.fact("vectors", str(select_kernels()))
+    return "gpus" in facts and "nccl" in facts
 
 
 def _nccl_version(code: int) -> str:
