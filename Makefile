@@ -39,6 +39,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test check $(SUITES) test-install test-gpu lint bench faults sanitize dist clean \
 	environments .venv-mpich/with
 .SECONDARY:
+.DELETE_ON_ERROR:
 
 demo: $(VENV)/installed
 	$(VENV)/bin/mpirun -n 2 $(VENV)/bin/python examples/train_digits.py
