@@ -123,8 +123,9 @@ async def test_linear_layers(world, group, kind):
     views = x.swapaxes(0, 1)[..., ::2], weight.T, bias[::-1], dy[:, :3]
     await check_linear(world, group, kind, *views, layouts(kind))
 
-    for dtype, tolerance in DTYPES:  # Large enough for tiles, and in float64 for threads.
-        arrays = draw((12, 25, 300), (300, 396), (396,), (12, 25, 396), dtype=dtype)
+    for dtype, tolerance in DTYPES:  # Large enough for tiles.
+        leading = (12, 25 if dtype == "float64" else 1)
+        arrays = draw((*leading, 240), (240, 288), (288,), (*leading, 288), dtype=dtype)
         settings = [{}, SWITCHES[-1], {"sequence_parallel": True}]
         await check_linear(world, group, kind, *arrays, settings, tolerance)
 

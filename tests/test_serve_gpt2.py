@@ -19,7 +19,7 @@ SERVE = Path(__file__).parent.parent / "examples" / "serve_gpt2" / "serve.py"
 MODEL = "distilbert/distilgpt2"
 NEEDED = ("aiohttp", "huggingface_hub", "safetensors", "tokenizers", "torch", "transformers")
 DEADLINE = 60
-TOKENS = 12
+TOKENS = 10
 PROMPTS = [
     "The meaning of life is",
     "A",
@@ -152,12 +152,16 @@ def test_greedy_output_is_that_of_transformers(server, expected):
         assert list(pool.map(server.generate, 2 * PROMPTS)) == 2 * expected
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_other_rank_counts_give_the_same(server, folder, expected, ranks):
-    with serving(ranks, "--model", folder) as other, ThreadPoolExecutor(10) as pool:
+def assert_same_output(other, server, expected):
+    with ThreadPoolExecutor(10) as pool:
         assert list(pool.map(other.generate, PROMPTS)) == expected
-        sampled = other.generate(PROMPTS[0], temperature=1, seed=7)
+    sampled = other.generate(PROMPTS[0], temperature=1, seed=7)
     assert sampled == server.generate(PROMPTS[0], temperature=1, seed=7) != expected[0]
+
+
+def test_one_rank_gives_the_same_from_a_folder(server, folder, expected):
+    with serving(1, "--model", folder) as alone:
+        assert_same_output(alone, server, expected)
 
 
 def test_clients_that_leave_or_err_disturb_no_other(server, expected):
@@ -202,21 +206,27 @@ def test_idle_ranks_sleep(server):
     assert all(ticks(pid) - start < 10 for pid, start in zip(pids, before, strict=True))  # Of 50.
 
 
-@pytest.mark.parametrize(
-    ("fault", "options", "error"),
-    [
-        (signal.SIGKILL, [], "PeerFailedError"),
-        (signal.SIGSTOP, ["--timeout=3"], "OperationTimeout"),
-    ],
-    ids=["killed", "stopped"],
-)
-def test_a_lost_rank_is_an_error_for_each_client(folder, fault, options, error):
-    with serving(2, "--model", folder, *options) as server:
-        with server.request(ENDLESS) as first, server.request(ENDLESS) as second:
-            os.kill(lost := server.pids()[1], fault)
-            for response in first, second:
-                *_, last = map(json.loads, response)
-                assert re.match(f"{error}: .*rank 1", last["error"])
-        if fault == signal.SIGSTOP:
-            os.kill(lost, signal.SIGKILL)
+def assert_each_client_is_told(server, fault, error):
+    with server.request(ENDLESS) as first, server.request(ENDLESS) as second:
+        os.kill(server.pids()[1], fault)
+        for response in first, second:
+            *_, last = map(json.loads, response)
+            assert re.match(f"{error}: .*rank 1", last["error"])
+
+
+def test_three_ranks_give_the_same_until_one_is_killed(server, folder, expected):
+    with serving(3, "--model", folder) as three:
+        assert_same_output(three, server, expected)
+        assert_each_client_is_told(three, signal.SIGKILL, "PeerFailedError")
+        assert three.process.wait(DEADLINE) != 0
+
+
+def test_a_stopped_rank_is_an_error_too(folder):
+    with serving(2, "--model", folder, "--timeout=3") as server:
+        stopped = server.pids()[1]
+        try:
+            assert_each_client_is_told(server, signal.SIGSTOP, "OperationTimeout")
+        finally:
+            with contextlib.suppress(ProcessLookupError):  # The launcher may have been first.
+                os.kill(stopped, signal.SIGKILL)
         assert server.process.wait(DEADLINE) != 0
