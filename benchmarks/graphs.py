@@ -63,20 +63,13 @@ async def timed(awaitable):
 
 async def measure_steps():
     print("microseconds for each step, with 2 workers (in the first run, which plans)")
-    await measure_shapes(SIZES, keep_threads=False)
-    print("the same inside `async with graph`, which keeps the threads")
-    await measure_shapes(SIZES[:2], keep_threads=True)
-
-
-async def measure_shapes(sizes, keep_threads):
-    print(f"{'steps':>16}" + "".join(f"{size:>14,}" for size in sizes))
+    print(f"{'steps':>16}" + "".join(f"{size:>14,}" for size in SIZES))
     for shape in (chain, fan, chain_of_views, fan_of_views):
         print(f"{shape.__name__.replace('_', ' '):>16}", end="")
-        for size in sizes:
+        for size in SIZES:
             graph, inputs = shape(size)
             runs = 1 + min(200, max(1, STEPS_PER_FIGURE // size))
-            async with graph if keep_threads else contextlib.nullcontext():
-                first, *later = [await timed(graph.run(inputs, workers=2)) for _ in range(runs)]
+            first, *later = [await timed(graph.run(inputs, workers=2)) for _ in range(runs)]
             cell = f"{statistics.median(later) / size * 1e6:.1f} ({first / size * 1e6:.0f})"
             print(f"{cell:>14}", end="", flush=True)
         print()

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -98,6 +99,28 @@ async def test_replicas_wait_neither_for_each_other_nor_for_calls():
         with pytest.raises(EndOfData):
             await end
         assert done[-1] == 1
+
+
+@pytest.mark.parametrize("buffered", [False, True])
+async def test_nobody_waits_for_replica_0_or_for_a_shared_array(kind, buffered):
+    graph, done, gate = Graph(), [], threading.Event()
+    graph.add(lambda n, w: done.append(n) if n else gate.wait(DEADLINE), reads="n", updates="w")
+    reader = BufferedReader(kind(batches(30)), 2) if buffered else kind(batches(30))
+    async with AsyncExecutor(graph, reader, shared={"w": np.zeros(1)}, replicas=2) as executor:
+        first = asyncio.create_task(executor.run("n"))
+        await until(lambda: len(done) == 29)
+        gate.set()
+        assert await first == [0]
+
+
+async def test_a_cancelled_source_is_not_the_end_of_the_data():
+    async def source():
+        yield {"n": 0}
+        raise asyncio.CancelledError
+
+    async with AsyncExecutor(graph_of(str), source(), shared={}, replicas=2) as executor:
+        with pytest.raises(RuntimeError, match="source was cancelled"):
+            await to_the_end(executor)
 
 
 async def test_an_error_outranks_the_end_of_the_data():
@@ -257,6 +280,12 @@ async def test_a_blocked_source_blocks_no_loop_and_a_cancelled_wait_loses_nothin
         await asyncio.wait_for(anext(reader), 0.01)
     gate.set()
     assert [n async for n in reader] == [1, 2]
+
+
+def test_threads_share_a_reader():
+    reader = BufferedReader((time.sleep(0.001) or n for n in range(30)), 2)
+    with ThreadPoolExecutor(4) as pool:
+        assert sorted(itertools.chain(*pool.map(list, [reader] * 4))) == list(range(30))
 
 
 def test_a_reader_needs_no_loop():

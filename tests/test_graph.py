@@ -2,6 +2,8 @@
 
 import asyncio
 import contextvars
+import ctypes
+import dataclasses
 import functools
 import gc
 import re
@@ -85,7 +87,23 @@ async def test_steps_overlap_up_to_the_workers_and_leave_the_loop_free():
     assert threading.current_thread() not in threads
 
 
-async def test_a_block_keeps_the_threads():
+def test_the_graphs_of_a_loop_share_threads_that_end_after_it():
+    async def threads_of_many_graphs():
+        threads = set()
+        for _ in range(20):
+            graph = Graph()
+            graph.add(threading.current_thread, writes="thread")
+            threads.update(await graph.run(fetch="thread"))
+        return threads
+
+    threads = asyncio.run(threads_of_many_graphs())
+    assert len(threads) < 20
+    for thread in threads:
+        thread.join(DEADLINE)
+        assert not thread.is_alive()
+
+
+async def test_a_block_has_threads_that_end_with_it():
     graph = Graph()
     graph.add(threading.current_thread, writes="thread")
     async with graph:
@@ -104,13 +122,17 @@ async def test_coroutines_and_context_variables():
     async def release():
         gate.set()
 
+    async def delegate():
+        return wait()
+
     graph = Graph()
     graph.add(wait, writes="a")
+    graph.add(delegate, writes="e")
     graph.add(lambda: wait(), writes="b")
     graph.add(variable.get, writes="c")
     graph.add(functools.partial(release), writes="d")
     variable.set(7)
-    assert await graph.run(fetch=["a", "b", "c"], workers=1) == [7, 7, 7]
+    assert await graph.run(fetch=["a", "b", "c", "e"], workers=1) == [7] * 4
 
 
 async def test_which_inputs_overlap_may_differ_from_run_to_run():
@@ -122,6 +144,15 @@ async def test_which_inputs_overlap_may_differ_from_run_to_run():
         assert await graph.run({"a": x[:4], "b": x[start : start + 4]}, "total") == [total]
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    weights: np.ndarray
+
+
+class Derived(Slotted):
+    pass
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -129,9 +160,12 @@ async def test_which_inputs_overlap_may_differ_from_run_to_run():
         lambda x: memoryview(x),
         lambda x: [1, {"key": (x[1:],)}],
         lambda x: types.SimpleNamespace(weights=x),
+        Derived,
+        lambda x: x.flat,
+        lambda x: (ctypes.c_double * 4).from_address(x.ctypes.data),
         lambda x: pytest.importorskip("torch").from_numpy(x)[::2],
     ],
-    ids=["reversed", "buffer", "containers", "attribute", "tensor"],
+    ids=["reversed", "buffer", "containers", "attribute", "slot", "flat", "ctypes", "tensor"],
 )
 async def test_a_view_is_found_in_any_kind_of_value(wrap):
     x, graph = np.zeros(4), Graph()
@@ -156,6 +190,20 @@ async def test_a_view_of_an_array_that_a_step_put_into_a_container():
     graph.add(late(increment), updates="view")
     graph.add(np.sum, reads="parts", writes="total")
     assert await graph.run({"parts": []}, "total") == [2]
+
+
+async def test_an_argument_that_a_step_stores_in_a_container():
+    graph = Graph()
+    graph.add(lambda x, cache: cache.update(head=x[:2]), reads="x", updates="cache")
+    graph.add(late(increment), updates="x")
+    graph.add(lambda cache: cache["head"].sum(), reads="cache", writes="total")
+    assert await graph.run({"x": np.zeros(4), "cache": {}}, "total") == [2]
+
+    graph = Graph()
+    graph.add(late(lambda x, parts: parts.append(x[:2])), updates=["x", "parts"])
+    graph.add(late(lambda parts: increment(parts[0])), updates="parts")
+    graph.add(np.sum, reads="x", writes="total")
+    assert await graph.run({"x": np.zeros(4), "parts": []}, "total") == [2]
 
 
 async def test_views_of_an_array_that_the_functions_hold():
@@ -263,6 +311,23 @@ async def test_errors_that_would_mislead_the_caller_are_wrapped(error):
     graph.add(fail)
     with pytest.raises(RuntimeError, match=f"step 'fail' .* raised {error.__name__}"):
         await graph.run()
+
+
+async def test_an_error_that_is_frozen_and_has_no_text_is_still_raised():
+    @dataclasses.dataclass(frozen=True)
+    class Awkward(Exception):
+        def __str__(self):
+            raise NotImplementedError
+
+    def fail():
+        raise Awkward
+
+    graph = Graph()
+    graph.add(fail)
+    async with aiocoll.graph.AsyncExecutor(graph, [{}], shared={}, replicas=1) as executor:
+        with pytest.raises(Awkward) as caught:
+            await executor.run()
+    assert re.match(r"in step 'fail' .* in replica 0", " ".join(caught.value.__notes__))
 
 
 async def test_cancelling_lets_running_steps_finish_and_a_second_time_ends_coroutines():

@@ -19,6 +19,7 @@ from aiocoll import ANY, CommunicationError, MismatchError, ProcessGroup, _trace
 from aiocoll.graph._devices import empty_like
 from aiocoll.graph._operations import Operation
 from aiocoll.graph._plan import Plan
+from aiocoll.graph._steps import add_note
 
 # No message of a user's has this dtype, so a notice fits no receive but the one that expects it.
 _NOTICE = np.dtype([("notice of a skipped step", "S1024")])
@@ -193,6 +194,6 @@ class Exchange:
         elif all(array is not None for array in scratch):
             _in_turn(group, turn, functools.partial(_discard, operation, scratch))
         else:  # Nothing tells the size of the message, and a later run must not take it.
-            error.add_note(f"{group} was aborted: {self._plan.steps[index]} had no array yet")
+            add_note(error, f"{group} was aborted: {self._plan.steps[index]} had no array yet")
             group.abort()
             turn.end()

@@ -8,7 +8,7 @@ from aiocoll.graph._exchange import refuse
 from aiocoll.graph._graph import Graph, count_cores, run_plan
 from aiocoll.graph._reader import on_demand
 from aiocoll.graph._run import Lane, excuse, new_pool
-from aiocoll.graph._steps import parse_count, parse_names
+from aiocoll.graph._steps import add_note, parse_count, parse_names
 
 Batch = Mapping[str, Any]
 
@@ -159,7 +159,7 @@ class AsyncExecutor:
             raise
         except BaseException as error:
             if self._error is None:
-                error.add_note(f"in replica {lane.replica} of the executor")
+                add_note(error, f"in replica {lane.replica} of the executor")
                 self._error = error
                 self._abandon(f"replica {lane.replica} raised {excuse(error)}")
             return None
@@ -245,7 +245,7 @@ class AsyncExecutor:
             self._has_raised = True
             if error is None:
                 raise self._error
-            error.add_note(f"Before that, a replica had raised {excuse(self._error)}")
+            add_note(error, f"Before that, a replica had raised {excuse(self._error)}")
 
     async def __aenter__(self) -> Self:
         return self

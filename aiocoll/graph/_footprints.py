@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 import functools
 import mmap
 import sys
@@ -14,8 +15,8 @@ import numpy as np
 
 _CONSTANTS = (int, float, complex, str, bytes, range, slice, type(None), np.number, np.bool_)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
-_PLAIN_TYPES = frozenset({bool, *_CONSTANTS})
-_BUFFERS = (memoryview, bytearray, mmap.mmap, TypedArray)
+PLAIN_TYPES = frozenset({bool, *_CONSTANTS})
+_BUFFERS = (memoryview, bytearray, mmap.mmap, TypedArray, ctypes.Array)
 _SEQUENCES = (list, tuple, collections.deque)
 _DLPACK_HOST_DEVICES = (1, 3)
 _MOST_CAPTURED = 256  # Items looked at for one function, which may well refer to a whole data set.
@@ -109,6 +110,8 @@ def array_spans(value: Any) -> list[Span] | None:
     """None if it is no array."""
     if isinstance(value, np.ndarray):
         return _of_numpy(value, value)
+    if isinstance(value, np.flatiter):
+        return _of_numpy(value.base, value)
     if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
         return _of_tensor(value)
     if hasattr(type(value), "__cuda_array_interface__") or (
@@ -127,17 +130,23 @@ def array_spans(value: Any) -> list[Span] | None:
 
 def _attributes(value: Any) -> dict[str, Any]:
     found = getattr(value, "__dict__", None)
-    if isinstance(found, dict):
-        return found
-    slots = getattr(type(value), "__slots__", ())
-    return {name: getattr(value, name, None) for name in slots}
+    attributes = found if isinstance(found, dict) else {}
+    if not hasattr(type(value), "__slots__"):
+        return attributes
+    return attributes | {
+        name: getattr(value, name, None)
+        for kind in type(value).__mro__
+        if "__slots__" in vars(kind)
+        for name, member in vars(kind).items()
+        if isinstance(member, types.MemberDescriptorType)
+    }
 
 
 def footprint(value: Any) -> list[Span]:
     """It looks inside lists, tuples and dicts, and at the attributes of one level of objects."""
     if type(value) is np.ndarray:
         return _of_numpy(value, value)
-    if type(value) in _PLAIN_TYPES:
+    if type(value) in PLAIN_TYPES:
         return []
     spans: list[Span] = []
     seen: set[int] = set()
@@ -160,7 +169,7 @@ def footprint(value: Any) -> list[Span]:
             inside = list(item.values())
         elif may_open:
             inside, may_open = list(_attributes(item).values()), False
-        if not _PLAIN_TYPES.issuperset(map(type, inside)):
+        if not PLAIN_TYPES.issuperset(map(type, inside)):
             stack += [(each, may_open) for each in inside]
     return spans
 
@@ -194,7 +203,7 @@ def captured_arrays(function: Any) -> list[Any]:
         found = [each for holder in holders[:_MOST_CAPTURED] for each in _references(holder)]
         holders = []
         for item in found:
-            if type(item) in _PLAIN_TYPES or isinstance(item, type | types.ModuleType):
+            if type(item) in PLAIN_TYPES or isinstance(item, type | types.ModuleType):
                 continue
             if isinstance(item, types.FunctionType) or array_spans(item) is None:
                 holders.append(item)

@@ -11,7 +11,7 @@ from aiocoll.graph._dot import to_dot
 from aiocoll.graph._exchange import Exchange
 from aiocoll.graph._operations import MatchNames, parse_operation, verb_of
 from aiocoll.graph._plan import Plan
-from aiocoll.graph._run import Lane, Run, excuse, new_pool
+from aiocoll.graph._run import Lane, Run, excuse, new_pool, pool_of_loop
 from aiocoll.graph._steps import (
     Kind,
     Site,
@@ -50,7 +50,7 @@ class Graph:
         self._lane = Lane(name)
         self._match_names = MatchNames(name)
         self._executors = 0
-        self._kept_pools: list[ThreadPoolExecutor] = []
+        self._own_pools: list[ThreadPoolExecutor] = []
         self._runs_by_pool: dict[ThreadPoolExecutor, int] = {}
 
     def __repr__(self) -> str:
@@ -167,21 +167,24 @@ class Graph:
         When a step fails or this is cancelled, running steps finish and the rest are skipped.
         Peers that needed a skipped step get an error.
         """
-        pool = self._kept_pools[-1] if self._kept_pools else new_pool()
-        self._hold(pool)
+        if not self._own_pools:
+            return await run_plan(
+                self._planned(), self._lane, pool_of_loop(), inputs, fetch, workers
+            )
+        self._hold(pool := self._own_pools[-1])
         try:
             return await run_plan(self._planned(), self._lane, pool, inputs, fetch, workers)
         finally:
             self._release(pool)
 
     async def __aenter__(self) -> Self:
-        """Keep the threads from one run to the next, until the block ends."""
-        self._kept_pools.append(new_pool())
-        self._hold(self._kept_pools[-1])
+        """Give the graph threads of its own, which end with the block."""
+        self._own_pools.append(new_pool())
+        self._hold(self._own_pools[-1])
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._release(self._kept_pools.pop())
+        self._release(self._own_pools.pop())
 
     def _hold(self, pool: ThreadPoolExecutor) -> None:
         self._runs_by_pool[pool] = self._runs_by_pool.get(pool, 0) + 1

@@ -5,6 +5,7 @@ import collections
 import concurrent.futures
 import contextlib
 import contextvars
+import threading
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -66,9 +67,13 @@ class _Source:
                 if self._uploader is not None:
                     item = await asyncio.wrap_future(self.pool.submit(self._uploader.upload, item))
                 return _Reading(item)
-            except asyncio.CancelledError:
-                self.has_ended = True
-                raise
+            except asyncio.CancelledError as cancellation:
+                if self.has_ended:  # The reader is being closed.
+                    raise
+                # A consumer would take it for its own cancellation.
+                failure = RuntimeError("the reader's source was cancelled before its end")
+                failure.__cause__ = cancellation
+                return self._end(failure)
             except Exception as error:
                 return self._end(None if isinstance(error, StopAsyncIteration) else error)
 
@@ -81,8 +86,8 @@ class BufferedReader(Generic[T]):
     """Gives the items of `source` in order, and keeps up to `size` of them read ahead.
 
     An error of the source is raised after the items before it. With `device`, the NumPy arrays in
-    each item are copied to that GPU, on a stream of the reader's own. Several tasks may share a
-    reader, and a cancelled wait loses no item.
+    each item are copied to that GPU, on a stream of the reader's own. Several tasks, or several
+    threads, may share a reader, and a cancelled wait loses no item.
     """
 
     __module__ = "aiocoll.graph"
@@ -97,14 +102,15 @@ class BufferedReader(Generic[T]):
         self._source = _Source(source, self._uploader)
         self._readings: collections.deque[Any] = collections.deque()  # Futures, oldest first.
         self._is_over = False
+        self._one_thread_at_a_time = threading.Lock()
 
     def _read_ahead(self, count: int) -> None:
         while len(self._readings) < count and not self._is_over:
             self._readings.append(self._source.start_reading())
 
     def _take(self) -> _Reading:
-        future = self._readings.popleft()
-        reading: _Reading = future.result()
+        reading: _Reading = self._readings[0].result()  # An interrupted wait loses nothing.
+        self._readings.popleft()
         if reading.is_last:
             self._stop()
             self._source.pool.shutdown()  # It has nothing left to do.
@@ -142,10 +148,9 @@ class BufferedReader(Generic[T]):
 
     def __next__(self) -> T:
         self._require_plain_source()
-        self._read_ahead(self._size)
-        if not self._is_over:
-            concurrent.futures.wait([self._readings[0]])
-            if not (reading := self._take()).is_last:
+        with self._one_thread_at_a_time:
+            self._read_ahead(self._size)
+            if not self._is_over and not (reading := self._take()).is_last:
                 item: T = reading.item
                 return item
         raise StopIteration
@@ -157,7 +162,8 @@ class BufferedReader(Generic[T]):
     def close(self) -> None:
         """Drop what was read ahead, wait for a read that has begun, and end the thread."""
         self._require_plain_source()
-        self._stop()
+        with self._one_thread_at_a_time:
+            self._stop()
         self._source.pool.shutdown()
 
     async def aclose(self) -> None:

@@ -7,6 +7,7 @@ import functools
 import inspect
 import threading
 import time
+import weakref
 from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -17,18 +18,28 @@ import numpy as np
 from aiocoll import Work, _trace
 from aiocoll.graph._devices import DeviceOrder, Streams, gpu_of, may_have_devices
 from aiocoll.graph._exchange import Exchange
-from aiocoll.graph._footprints import Span, footprint, overlap
+from aiocoll.graph._footprints import PLAIN_TYPES, Span, footprint, overlap
 from aiocoll.graph._plan import Plan
 from aiocoll.graph._schedule import Schedule
-from aiocoll.graph._steps import Kind, Step
+from aiocoll.graph._steps import Kind, Step, add_note
 
 _Memory = list[tuple[int, list[Span]]]  # Of each slot.
 _MOST_THREADS = 1024  # They are made as needed, and each run keeps to its own `workers`.
 _NOT_AWAITABLE = frozenset({type(None), np.ndarray, tuple, list, int, float})
 
+_pools_by_loop = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, ThreadPoolExecutor]()
+
 
 def new_pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_MOST_THREADS, "aiocoll graph")
+
+
+def pool_of_loop() -> ThreadPoolExecutor:
+    """Its threads end once the loop is gone. The loop's default executor has too few of them."""
+    loop = asyncio.get_running_loop()
+    if loop not in _pools_by_loop:
+        _pools_by_loop[loop] = ThreadPoolExecutor(_MOST_THREADS, "aiocoll steps")
+    return _pools_by_loop[loop]
 
 
 @dataclass
@@ -79,11 +90,20 @@ def _require_fresh(step: Step, arguments: Sequence[Any], memory: _Memory) -> Non
             raise ValueError(f"it has fresh=True, but {name!r} shares memory with an argument")
 
 
+def _may_store(step: Step, arguments: Sequence[Any]) -> bool:
+    """Whether it could have put one argument, or a view of it, into another."""
+    updated = arguments[len(step.reads) :]
+    has_container = any(type(value) is not np.ndarray for value in updated)
+    return has_container and sum(type(value) not in PLAIN_TYPES for value in arguments) > 1
+
+
 def excuse(error: BaseException) -> str:
     """What peers are told."""
     if isinstance(error, asyncio.CancelledError):
         return f"the run was cancelled: {error}" if error.args else "the run was cancelled"
-    first_line = str(error).partition("\n")[0]
+    first_line = "(no text)"
+    with contextlib.suppress(Exception):  # Its own __str__ may fail.
+        first_line = str(error).partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:300]}"
 
 
@@ -198,7 +218,7 @@ class Run:
             if self._error is not None:
                 return
             if step is not None:
-                error.add_note(f"in {step} of the graph")
+                add_note(error, f"in {step} of the graph")
             self._reason, self._error = reason, error
         self._tell_loop(self._news.set)
 
@@ -282,7 +302,8 @@ class Run:
         ended = 0 if self._trace is None else time.monotonic_ns()
         results = _split(step, returned)
         memory: _Memory = []
-        if results and (schedule.overlaps is not None or may_have_devices()):
+        may_alias = results or (step.updates and len(arguments) > 1)
+        if may_alias and (schedule.overlaps is not None or may_have_devices()):
             memory = self._measure(index, arguments, results)
         with self._lock:
             if memory:
@@ -299,16 +320,16 @@ class Run:
     def _measure(self, index: int, arguments: Sequence[Any], results: Sequence[Any]) -> _Memory:
         plan, step = self._plan, self._plan.steps[index]
         memory = list(zip(plan.results[index], map(footprint, results), strict=True))
-        if not plan.changes_memory or not any(spans for _, spans in memory):
+        if not plan.changes_memory:
             return memory
-        if step.fresh:
-            if step.kind is not Kind.COMMUNICATION:
-                _require_fresh(step, arguments, memory)
-            return memory
-        for slot, value in zip(plan.arguments[index], arguments, strict=True):
-            # A result may come from an item that some step has put into this container.
-            if plan.first_change[slot] <= index and type(value) is not np.ndarray:
-                memory.append((slot, footprint(value)))
+        may_give_views = any(spans for _, spans in memory)
+        if may_give_views and step.fresh and step.kind is not Kind.COMMUNICATION:
+            _require_fresh(step, arguments, memory)
+        if (may_give_views and not step.fresh) or _may_store(step, arguments):
+            for slot, value in zip(plan.arguments[index], arguments, strict=True):
+                # Steps may have put items into this container, which now have a second name.
+                if plan.first_change[slot] <= index and type(value) is not np.ndarray:
+                    memory.append((slot, footprint(value)))
         return memory
 
     def _fail(self, index: int, started: int, error: BaseException) -> None:
@@ -373,7 +394,7 @@ class Run:
                 returned = await self._exchange.perform(index, arguments, stream)
                 if "x" in step.action.updates:  # A scalar cannot change, and is replaced.
                     self._schedule.values[self._plan.arguments[index][-1]] = returned
-            if isinstance(returned, Work):
+            while isinstance(returned, Work) or inspect.iscoroutine(returned):
                 returned = await returned
             self._finish(index, started, arguments, returned, stream, 0)
         except GeneratorExit:

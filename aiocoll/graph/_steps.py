@@ -51,6 +51,12 @@ class Step:
         return f"step {self.name!r} ({self.site})"
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """`error.add_note` fails for a frozen dataclass."""
+    notes = [*getattr(error, "__notes__", ()), note]
+    BaseException.__setattr__(error, "__notes__", notes)
+
+
 def name_of(function: Any) -> str:
     while isinstance(function, functools.partial):
         function = function.func
