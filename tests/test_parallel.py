@@ -188,6 +188,42 @@ async def test_a_refusal_on_one_rank_is_an_error_on_the_others(pair):
             assert (y == x @ weight).all()
 
 
+@pytest.mark.parametrize("rows", [2, 4096], ids=["on the loop", "in a thread"])
+@pytest.mark.parametrize("by_position", [False, True])
+@pytest.mark.parametrize("kind", [ColumnParallelLinear, RowParallelLinear])
+async def test_a_product_that_fails_on_one_rank_leaves_the_ranks_in_step(
+    pair, monkeypatch, kind, by_position, rows
+):
+    def product(x, weight, bias, real=_linear.product):
+        if np.shares_memory(weight, layers[1].weight):
+            raise MemoryError
+        return real(x, weight, bias)
+
+    x, options = np.ones((rows, 128)), {"sequence_parallel": by_position}
+    layers = [kind.from_full(group, np.ones((128, 128)), **options) for group in pair]
+    y, _ = await asyncio.gather(*(layer.forward(x) for layer in layers))
+    monkeypatch.setattr(_linear, "product", product)
+    for call in lambda layer: layer.forward(x), lambda layer: layer.backward(x, y):
+        errors = await asyncio.gather(*map(call, layers), return_exceptions=True)
+        assert list(map(type, errors)) == [aiocoll.MismatchError, MemoryError]
+        assert await asyncio.gather(*(group.all_reduce(1) for group in pair)) == [2, 2]
+
+
+async def test_what_is_not_a_group_is_refused(world):
+    weight, pending = integers(2, 2), mesh(world, tp=1)
+    for make in [
+        lambda group: ColumnParallelLinear.from_full(group, weight),
+        lambda group: RowParallelLinear(group, weight),
+        lambda group: VocabParallelEmbedding.from_full(group, weight),
+        lambda group: mesh(group, tp=1),
+        ParallelCrossEntropy,
+        aiocoll.parallel.GradientBuckets,
+    ]:
+        for bad, text in (None, "None"), (pending, "await it"), (await pending, "<Mesh tp"):
+            with pytest.raises(TypeError, match=f"group must be a ProcessGroup, not .*{text}"):
+                make(bad)
+
+
 async def test_bad_arguments(pair):
     group, weight = pair[0], integers(4, 6)
     column, row, table = ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding

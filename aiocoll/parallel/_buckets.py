@@ -8,7 +8,7 @@ import numpy as np
 
 from aiocoll import ProcessGroup, ReduceOp, Work
 from aiocoll.parallel._arrays import HOST, Array, Dtype, Place, kind_of
-from aiocoll.parallel._together import Agreement, after_all
+from aiocoll.parallel._together import Agreement, after_all, require_group
 
 _KINDS = {"sum": "biufc", "prod": "biufc", "min": "biuf", "max": "biuf", "avg": "fc"}
 _BITWISE_KINDS = "biu"
@@ -58,6 +58,7 @@ class GradientBuckets:
         bucket_bytes: int = 1 << 20,
         name: str | None = None,
     ) -> None:
+        require_group(group)
         if op not in list(ReduceOp):
             raise ValueError(f"op must be one of {', '.join(ReduceOp)}; not {op!r}")
         self._op = ReduceOp(op)

@@ -9,6 +9,7 @@ import numpy as np
 from aiocoll import ProcessGroup
 from aiocoll.parallel._arrays import Array, module_of, require_beside, require_floats, widened
 from aiocoll.parallel._passes import COST_OF_ELEMENT, Pass, Result, Steps
+from aiocoll.parallel._together import require_group
 from aiocoll.parallel._tokens import locate, require_known, require_tokens
 
 _COST_OF_LOGIT = 4 * COST_OF_ELEMENT
@@ -34,6 +35,7 @@ class ParallelCrossEntropy:
     __module__ = "aiocoll.parallel"
 
     def __init__(self, group: ProcessGroup, *, ignore_index: int = -100) -> None:
+        require_group(group)
         self.group = group
         self.ignore_index = operator.index(ignore_index)
 
@@ -53,24 +55,24 @@ class ParallelCrossEntropy:
         return call.run(self._backward(call, logits, targets, dy))
 
     def _forward(self, call: Pass, logits: Array, targets: Array) -> Steps[Array]:
-        with call.checking():
-            _check(logits, targets)
+        call.expect(collectives=2)
+        _check(logits, targets)
         softmax = yield from self._softmax(call, logits, targets)
         with np.errstate(divide="ignore", invalid="ignore"):  # Ignored positions may hold anything.
             losses = call.xp.log(softmax.total) - (softmax.chosen - softmax.peak)
         return call.xp.where(softmax.counted, losses, 0).reshape(targets.shape)
 
     def _backward(self, call: Pass, logits: Array, targets: Array, dy: Array) -> Steps[Array]:
-        with call.checking():
-            _check(logits, targets)
-            if isinstance(dy, numbers.Real):
-                dy = float(dy)
-            else:
-                require_beside(dy, "dy", logits, "logits")
-                require_floats(dy, "dy")
-                if dy.shape not in ((), targets.shape):
-                    raise ValueError(f"dy must have shape {targets.shape} or (), not {dy.shape}")
-                dy = dy.reshape(-1, 1).astype(widened(logits.dtype))
+        call.expect(collectives=2)
+        _check(logits, targets)
+        if isinstance(dy, numbers.Real):
+            dy = float(dy)
+        else:
+            require_beside(dy, "dy", logits, "logits")
+            require_floats(dy, "dy")
+            if dy.shape not in ((), targets.shape):
+                raise ValueError(f"dy must have shape {targets.shape} or (), not {dy.shape}")
+            dy = dy.reshape(-1, 1).astype(widened(logits.dtype))
         softmax = yield from self._softmax(call, logits, targets)
         cost = logits.size * _COST_OF_LOGIT
         return (yield from call.compute(cost, _gradient, logits, softmax, dy))
@@ -79,10 +81,9 @@ class ParallelCrossEntropy:
         xp = call.xp
         widths = (yield call.start(self.group.all_gather, logits.shape[-1])).tolist()
         start = sum(widths[: self.group.rank])
-        with call.checking():
-            counted = targets.reshape(-1).astype("int64") != self.ignore_index
-            known = xp.where(counted, targets.reshape(-1), 0)
-            yield from require_known(call, known, "targets", sum(widths))
+        counted = targets.reshape(-1).astype("int64") != self.ignore_index
+        known = xp.where(counted, targets.reshape(-1), 0)
+        yield from require_known(call, known, "targets", sum(widths))
         is_here, place = locate(call, known, slice(start, start + logits.shape[-1]))
         own = yield from call.compute(
             logits.size * _COST_OF_LOGIT, _summarize, logits, is_here, place

@@ -39,7 +39,7 @@ class VocabParallelEmbedding(Layer):
         """Copies this rank's rows of a whole `[vocabulary, features]` table."""
         if bias is not None:
             raise ValueError("an embedding has no bias")
-        check_parameters(weight, None)
+        check_parameters(group, weight, None)
         rows = share(weight.shape[0], group.size, group.rank)
         return cls(group, cut(weight, rows), vocab_size=weight.shape[0], **options)
 
@@ -68,8 +68,8 @@ class VocabParallelEmbedding(Layer):
         return self._own_sequence(x.shape)
 
     def _forward(self, call: Pass, x: Array) -> Steps[Array]:
-        with call.checking():
-            yield from self._check_tokens(call, x)
+        call.expect(collectives=1)
+        yield from self._check_tokens(call, x)
         shape = (*x.shape, self.weight.shape[1])
 
         def look_up() -> Array:
@@ -83,9 +83,9 @@ class VocabParallelEmbedding(Layer):
         return (yield call.start(self._sum, partial_y))
 
     def _backward(self, call: Pass, x: Array, dy: Array) -> Steps[None]:
-        with call.checking(communicates=self.sequence_parallel):
-            leading = yield from self._check_tokens(call, x)
-            self._check(dy, "dy", self.weight.shape[1], leading)
+        call.expect(collectives=bool(self.sequence_parallel))
+        leading = yield from self._check_tokens(call, x)
+        self._check(dy, "dy", self.weight.shape[1], leading)
         if self.sequence_parallel:
             dy = join_sequence((yield call.start(self.group.all_gather, dy)))
         else:

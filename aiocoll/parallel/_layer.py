@@ -16,6 +16,7 @@ from aiocoll.parallel._arrays import (
     widened,
 )
 from aiocoll.parallel._passes import Pass, Steps
+from aiocoll.parallel._together import require_group
 
 
 def share(length: int, size: int, rank: int) -> slice:
@@ -42,7 +43,8 @@ def vocabulary_share(vocab_size: int, group: ProcessGroup, held: int) -> slice:
     return tokens
 
 
-def check_parameters(weight: Array, bias: Array | None) -> None:
+def check_parameters(group: ProcessGroup, weight: Array, bias: Array | None) -> None:
+    require_group(group)
     module_of(weight, "weight")
     require_floats(weight, "weight")
     if weight.ndim != 2:
@@ -117,7 +119,7 @@ class Layer:
         skip_identity: bool = True,
         fused_grad_add: bool = True,
     ) -> None:
-        check_parameters(weight, bias)
+        check_parameters(group, weight, bias)
         self.group = group
         self.weight: Array = weight
         self.bias: Array | None = bias

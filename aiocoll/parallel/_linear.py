@@ -96,7 +96,7 @@ class ColumnParallelLinear(_Linear):
         cls, group: ProcessGroup, weight: Array, bias: Array | None = None, **options: Any
     ) -> Self:
         """Copies this rank's columns of a whole `[in, out]` weight, and of its bias."""
-        check_parameters(weight, bias)
+        check_parameters(group, weight, bias)
         outputs, vocab_size = weight.shape[1], options.get("vocab_size")
         if vocab_size is None:
             even_share(outputs, group, "output features", "; for a vocabulary, pass vocab_size")
@@ -106,9 +106,9 @@ class ColumnParallelLinear(_Linear):
         return cls(group, cut(weight, (..., columns)), cut(bias, columns), **options)
 
     def _forward(self, call: Pass, x: Array) -> Steps[Array]:
-        with call.checking(communicates=self.sequence_parallel or self.gather_output):
-            self._check(x, "x", self.weight.shape[0])
-            self._whole_sequence(x.shape[:-1])
+        call.expect(collectives=bool(self.sequence_parallel) + bool(self.gather_output))
+        self._check(x, "x", self.weight.shape[0])
+        self._whole_sequence(x.shape[:-1])
         if self.sequence_parallel:
             x = join_sequence((yield call.start(self.group.all_gather, x)))
         else:
@@ -123,10 +123,10 @@ class ColumnParallelLinear(_Linear):
         return (yield from self._join_features(call, stack, self._outputs))
 
     def _backward(self, call: Pass, x: Array, dy: Array) -> Steps[Array]:
-        with call.checking():
-            self._check(x, "x", self.weight.shape[0])
-            outputs = self._outputs if self.gather_output else self.weight.shape[1]
-            self._check(dy, "dy", outputs, self._whole_sequence(x.shape[:-1]))
+        call.expect(collectives=bool(self.sequence_parallel) + 1)
+        self._check(x, "x", self.weight.shape[0])
+        outputs = self._outputs if self.gather_output else self.weight.shape[1]
+        self._check(dy, "dy", outputs, self._whole_sequence(x.shape[:-1]))
         if self.gather_output:
             dy = dy[..., self._columns]
         if self.sequence_parallel:
@@ -164,7 +164,7 @@ class RowParallelLinear(_Linear):
         cls, group: ProcessGroup, weight: Array, bias: Array | None = None, **options: Any
     ) -> Self:
         """Copies this rank's rows of a whole `[in, out]` weight, and all of its bias."""
-        check_parameters(weight, bias)
+        check_parameters(group, weight, bias)
         rows = even_share(weight.shape[0], group, "input features")
         return cls(group, cut(weight, rows), cut(bias, ...), **options)
 
@@ -173,17 +173,17 @@ class RowParallelLinear(_Linear):
         return x if self.input_is_parallel else x[..., self._rows]
 
     def _forward(self, call: Pass, x: Array) -> Steps[Array]:
-        with call.checking():
-            x = self._own_features(x)
-            self._own_sequence(x.shape[:-1])
+        call.expect(collectives=1)
+        x = self._own_features(x)
+        self._own_sequence(x.shape[:-1])
         bias = self.bias if self.group.rank == 0 else None  # The sum must have it once.
         partial_y = yield from self._multiply(call, x, self.weight, bias)
         return (yield call.start(self._sum, partial_y))
 
     def _backward(self, call: Pass, x: Array, dy: Array) -> Steps[Array]:
-        with call.checking(communicates=self.sequence_parallel or not self.input_is_parallel):
-            x = self._own_features(x)
-            self._check(dy, "dy", self.weight.shape[1], self._own_sequence(x.shape[:-1]))
+        call.expect(collectives=bool(self.sequence_parallel) + (not self.input_is_parallel))
+        x = self._own_features(x)
+        self._check(dy, "dy", self.weight.shape[1], self._own_sequence(x.shape[:-1]))
         if self.sequence_parallel:
             dy = join_sequence((yield call.start(self.group.all_gather, dy)))
         else:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator, Mapping
 
 from aiocoll import ProcessGroup, Work
-from aiocoll.parallel._together import Agreement, RefusalTakesItsTurn, after_all
+from aiocoll.parallel._together import Agreement, after_all, require_group, take_turn
 
 
 class Mesh(Mapping[str, ProcessGroup]):
@@ -44,8 +44,12 @@ def mesh(group: ProcessGroup, /, **axes: int) -> Work[Mesh]:
 
     One length may be -1, for whatever the others leave.
     """
-    with RefusalTakesItsTurn(group):
+    require_group(group)
+    try:
         lengths = _lengths(axes, group.size)
+    except (TypeError, ValueError):
+        take_turn(group)
+        raise
     agreement = Agreement(group, lengths)
     splits, stride = {}, group.size
     for axis, length in lengths.items():

@@ -5,7 +5,6 @@ caller's CUDA stream for each step, and be carried on by another task when the c
 """
 
 import asyncio
-import contextlib
 import contextvars
 import logging
 import threading
@@ -13,9 +12,9 @@ from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
 from typing import Any, TypeAlias, TypeVar
 
-from aiocoll import ProcessGroup, Work
+from aiocoll import CommunicationError, ProcessGroup, Work
 from aiocoll.parallel._arrays import HOST, Array, Place
-from aiocoll.parallel._together import RefusalTakesItsTurn
+from aiocoll.parallel._together import let_go, take_turn
 
 T = TypeVar("T")
 Pending: TypeAlias = "Work[Any] | asyncio.Future[Any]"
@@ -38,20 +37,27 @@ class Pass:
         except TypeError:
             self.place = HOST  # The first step refuses it, and tells the other ranks.
         self.xp = self.place.xp
+        self._collectives_left = 0
+        self._latest: Work[Any] | None = None
 
-    def checking(self, *, communicates: bool = True) -> contextlib.AbstractContextManager[None]:
-        if communicates:
-            return RefusalTakesItsTurn(self._group, self._name)
-        return contextlib.nullcontext()
+    def expect(self, *, collectives: int) -> None:
+        """If the pass fails before it has called that many, the next one fails on every rank."""
+        self._collectives_left = collectives
+
+    def _call(self, collective: Callable[..., Work[Any]], x: Array, **options: Any) -> Work[Any]:
+        later, self._collectives_left = self._collectives_left - 1, 0  # A refusal tells them too.
+        work = collective(x, name=self._name, **options)
+        self._collectives_left, self._latest = later, work
+        return work
 
     def start(self, collective: Callable[..., Work[Any]], x: Array) -> Work[Any]:
-        return collective(x, sync_op=False, name=self._name, stream=self.place.stream)
+        return self._call(collective, x, sync_op=False, stream=self.place.stream)
 
     def in_line(self, collective: Callable[..., Work[Any]], x: Array) -> "asyncio.Future[Any]":
         """Runs it on the calculation stream, so that nothing overlaps it."""
 
         def call(stream: Any) -> Array:
-            return collective(x, use_calc_stream=True, name=self._name, stream=stream).wait()
+            return self._call(collective, x, use_calc_stream=True, stream=stream).wait()
 
         return self._in_own_thread(call)
 
@@ -106,6 +112,12 @@ class Pass:
                 orphan = asyncio.ensure_future(self.run(steps, pending))
                 _orphans.add(orphan)
                 orphan.add_done_callback(_bury)
+            raise
+        except Exception as error:
+            if self._latest is not None:
+                let_go(self._latest)
+            if self._collectives_left and not isinstance(error, CommunicationError):
+                take_turn(self._group, self._name)
             raise
 
 

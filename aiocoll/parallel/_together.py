@@ -12,28 +12,25 @@ from aiocoll import CommunicationError, MismatchError, ProcessGroup, Work
 T = TypeVar("T")
 
 
-def _let_go(work: Work[Any]) -> None:
+def require_group(group: object) -> None:
+    if not hasattr(group, "all_gather"):  # A wrapper of a group will do.
+        hint = "; await it first" if isinstance(group, Work) else ""
+        raise TypeError(f"group must be a ProcessGroup, not {group!r}{hint}")
+
+
+def let_go(work: Work[Any]) -> None:
     """It will not warn that nobody waited for it."""
     with contextlib.suppress(CommunicationError):
         work.wait(0)
 
 
-class RefusalTakesItsTurn:
-    """Around the checks before a collective: ranks that pass must not wait for one that does not.
+def take_turn(group: ProcessGroup, name: str | None = None) -> None:
+    """In place of a collective that this rank will not call, so that the others do not wait for it.
 
-    A barrier stands in for the collective. It disagrees with theirs, or matches if all refuse.
+    A barrier disagrees with their call, or matches if they all do the same.
     """
-
-    def __init__(self, group: ProcessGroup, name: str | None = None) -> None:
-        self._group, self._name = group, name
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if isinstance(error, (TypeError, ValueError)):
-            with contextlib.suppress(TypeError, ValueError, CommunicationError):
-                _let_go(self._group.barrier(sync_op=False, name=self._name))
+    with contextlib.suppress(TypeError, ValueError, CommunicationError):
+        let_go(group.barrier(sync_op=False, name=name))
 
 
 class Agreement:
@@ -81,7 +78,7 @@ def after_all(
 def _abandon(works: Sequence[Work[Any]], error: CommunicationError) -> None:
     for work in works:
         if isinstance(error, MismatchError):
-            _let_go(work)  # The other ranks may never call it.
+            let_go(work)  # The other ranks may never call it.
         else:
             with contextlib.suppress(CommunicationError):
                 work.result()  # Until it ends, it has the caller's array.
