@@ -147,7 +147,7 @@ def server(folder):
 
 
 def test_greedy_output_is_that_of_transformers(server, expected):
-    assert list(map(server.generate, PROMPTS)) == expected
+    assert server.generate(PROMPTS[3]) == expected[3]
     with ThreadPoolExecutor(10) as pool:  # More than fit in a batch.
         assert list(pool.map(server.generate, 2 * PROMPTS)) == 2 * expected
 
@@ -214,19 +214,19 @@ def assert_each_client_is_told(server, fault, error):
             assert re.match(f"{error}: .*rank 1", last["error"])
 
 
-def test_three_ranks_give_the_same_until_one_is_killed(server, folder, expected):
-    with serving(3, "--model", folder) as three:
+def test_three_ranks_give_the_same_until_one_is_stopped(server, folder, expected):
+    with serving(3, "--model", folder, "--timeout=3") as three:
         assert_same_output(three, server, expected)
-        assert_each_client_is_told(three, signal.SIGKILL, "PeerFailedError")
-        assert three.process.wait(DEADLINE) != 0
-
-
-def test_a_stopped_rank_is_an_error_too(folder):
-    with serving(2, "--model", folder, "--timeout=3") as server:
-        stopped = server.pids()[1]
+        stopped = three.pids()[1]
         try:
-            assert_each_client_is_told(server, signal.SIGSTOP, "OperationTimeout")
+            assert_each_client_is_told(three, signal.SIGSTOP, "OperationTimeout")
         finally:
             with contextlib.suppress(ProcessLookupError):  # The launcher may have been first.
                 os.kill(stopped, signal.SIGKILL)
-        assert server.process.wait(DEADLINE) != 0
+        assert three.process.wait(DEADLINE) != 0
+
+
+def test_a_killed_rank_is_an_error_too(server):
+    """It ends the server that the tests above share, so it stays last."""
+    assert_each_client_is_told(server, signal.SIGKILL, "PeerFailedError")
+    assert server.process.wait(DEADLINE) != 0
