@@ -16,8 +16,8 @@ def extension(name: str, *sources: str) -> Extension:
     return Extension(
         name,
         list(sources),
-        include_dirs=[ENGINE, "transports/shm", numpy.get_include()],
-        depends=glob(f"{ENGINE}/*.h") + glob("transports/shm/*.h"),
+        include_dirs=[ENGINE, "transports/shm", "transports/mpi", numpy.get_include()],
+        depends=glob(f"{ENGINE}/*.h") + glob("transports/*/*.h"),
         define_macros=[("_GNU_SOURCE", "1"), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         extra_compile_args=FLAGS,
         extra_link_args=FLAGS,
@@ -31,7 +31,11 @@ setup(
             extension(
                 "aiocoll.transports.shm._ring", "transports/shm/_ring.pyx", "transports/shm/ring.c"
             ),
-            extension("aiocoll.transports.mpi._link", "transports/mpi/_link.pyx"),
+            extension(
+                "aiocoll.transports.mpi._link",
+                "transports/mpi/_link.pyx",
+                "transports/mpi/mpi_link.c",
+            ),
         ],
         build_dir="build/cython",
         compiler_directives={

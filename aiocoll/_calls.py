@@ -23,7 +23,7 @@ VERBS = (
     *("all_to_all", "scan", "barrier", "send", "recv"),
     *("all_gather_v", "gather_v", "scatter_v", "all_to_all_v", "send_object", "recv_object"),
     *("broadcast_object", "all_gather_object", "gather_object", "scatter_object"),
-    *("split", "new_group", "shrink", "close", "sendrecv"),
+    *("split", "new_group", "shrink", "close", "sendrecv", "empty"),
 )
 SENDS = ("send", "send_object")
 RECEIVES = ("recv", "recv_object", "sendrecv")  # The other half of a sendrecv is a "send".

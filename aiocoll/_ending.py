@@ -116,7 +116,7 @@ def _before_mpi_finalize() -> None:
     global _watching_mpi
     if _watching_mpi and os.getpid() == _watched_pid:
         _watching_mpi = False
-        using_mpi = [runtime for runtime in _runtime.running() if runtime.engine.link is not None]
+        using_mpi = [each for each in _runtime.running() if each.tended_links or each.engine.link]
         close_all([group for runtime in using_mpi for group in runtime.groups()])
         _wait_for_links(lambda: False)
         mpi.wait_for_all_to_exit(lambda: False)

@@ -1,6 +1,8 @@
 """What the environment says: the launcher, this host, and the user's settings."""
 
+import functools
 import os
+import secrets
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,6 +77,16 @@ def host_identity() -> str:
     except OSError:
         boot = network = ""
     return f"{socket.gethostname()} {boot} {network} {os.geteuid()}"
+
+
+@functools.cache
+def _identity_of(_pid: int) -> int:
+    return secrets.randbits(62) + 1
+
+
+def process_identity() -> int:
+    """Unlike a process id, it means the same in every namespace and on every host."""
+    return _identity_of(os.getpid())
 
 
 def _seconds(variable: str, default: float) -> float:

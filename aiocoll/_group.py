@@ -1,5 +1,6 @@
 """ProcessGroup: who is in a group, how groups are made from it, and how it ends."""
 
+import functools
 import itertools
 import logging
 import math
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
-from aiocoll import _ending, _explaining, _service
+from aiocoll import _ending, _explaining, _service, _shared_arrays
 from aiocoll._calls import (
     RECEIVES,
     Call,
@@ -25,7 +26,7 @@ from aiocoll._dtypes import Array
 from aiocoll._errors import CommunicationError, GroupClosedError, name_ranks
 from aiocoll._objects import ObjectOperations
 from aiocoll._options import GroupOptions, Options
-from aiocoll._plans.flat import plan_for
+from aiocoll._plans.choosing import Seat, plan_for
 from aiocoll._promises import Promise
 from aiocoll._runtime import Runtime
 from aiocoll._uneven import UnevenOperations
@@ -85,10 +86,20 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
         group._closer, group._last_missing, group._warned_until = None, (), 0
         group._unsettled, group._hidden = set(), hidden
         group._subgroup_numbers, group._shrink_numbers = itertools.count(1), itertools.count()
-        spans_hosts = len({network.hosts[peer] for peer in members}) > 1
-        radix = network.tuning.radix or (_RADIX_ACROSS_HOSTS if spans_hosts else _RADIX_ON_ONE_HOST)
-        rank = members.index(network.rank)
-        group._open(runtime.engine, context, members, rank, radix, options.timeout, options.sync_op)
+        tuning, hosts = network.tuning, tuple(network.hosts_for_plans[peer] for peer in members)
+        spans_hosts = len(set(hosts)) > 1
+        radix = tuning.radix or (_RADIX_ACROSS_HOSTS if spans_hosts else _RADIX_ON_ONE_HOST)
+        seat = Seat(members.index(network.rank), len(members), hosts if spans_hosts else None)
+        group._open(
+            runtime.engine,
+            context,
+            members,
+            seat,
+            radix,
+            tuning.ride_bytes,
+            options.timeout,
+            options.sync_op,
+        )
         runtime.add_group(group, is_world=context == _WORLD_CONTEXT)
         group._closed = False
         return group
@@ -164,6 +175,16 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
         state = ", closed" if self._closed else ""
         return f"<ProcessGroup {self._label}, rank {self.rank} of {self.size}{state}>"
 
+    def empty(
+        self, shape: int | Sequence[int], dtype: Any, **options: Unpack[CollectiveOptions]
+    ) -> "Work[Array]":
+        """A NumPy array of this rank's own, which the ranks of its host reach without a copy.
+
+        Every member calls, each with any shape. The array outlives the group, and works in any.
+        """
+        build = functools.partial(_shared_arrays.request_array, self, shape, dtype)
+        return self._eager_collective("empty", build, options)
+
     def split(
         self, color: int | None, key: int = 0, **options: Unpack[CollectiveOptions]
     ) -> "Work[Self | None]":
@@ -206,7 +227,7 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
                 return None
             return self._subgroup(int(table[chosen[0], -1]), [self._members[m] for m in chosen])
 
-        plan = plan_for("all_gather", self.rank, self.size, 0)
+        plan = plan_for("all_gather", self._seat)
         return Request(signature, None, [own], [table], plan, finish)
 
     def _eager_collective(

@@ -1,7 +1,5 @@
 """Operations on Python objects."""
 
-import pickle
-import struct
 import sys
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
@@ -10,7 +8,7 @@ from typing import Any, Protocol, Self, Unpack
 
 import numpy as np
 
-from aiocoll._arrays import Joined, one_per_rank
+from aiocoll._arrays import one_per_rank
 from aiocoll._calls import (
     ANY,
     AnySource,
@@ -20,15 +18,10 @@ from aiocoll._calls import (
     Presence,
     Request,
 )
-from aiocoll._core.native import Group, Work, parse_rank
+from aiocoll._core.native import Group, Work, pack_object, parse_rank, unpack_object
 from aiocoll._dtypes import Array
 from aiocoll._errors import PeerFailedError
-from aiocoll._plans.packets import broadcast_plan, exchange, only
-
-_ALIGNMENT = 64
-_PADDING = np.zeros(_ALIGNMENT, np.uint8)
-_COPY_BELOW = 1024  # Bytes. Keeping track of a smaller buffer costs more than copying it.
-_LENGTH = struct.Struct("=q")
+from aiocoll._plans.packets import exchange, only
 
 
 class Serializer(Protocol):
@@ -47,49 +40,16 @@ class Message:
     data: Any
 
 
-def _pickle(obj: Any) -> Array:
-    """The packet is: each large buffer, aligned; the pickle; the buffers' lengths; their count."""
-    parts: list[Array] = []
-    lengths: list[int] = []
-
-    def keep_small_inside(buffer: pickle.PickleBuffer) -> bool:
-        raw = buffer.raw()
-        if raw.nbytes < _COPY_BELOW:
-            return True
-        parts.extend([np.frombuffer(raw, np.uint8), _PADDING[: -raw.nbytes % _ALIGNMENT]])
-        lengths.append(raw.nbytes)
-        return False
-
-    body = pickle.dumps(obj, protocol=5, buffer_callback=keep_small_inside)
-    table = struct.pack(f"={len(lengths) + 1}q", *lengths, len(lengths))
-    if not parts and len(body) < _COPY_BELOW:
-        return np.frombuffer(body + table, np.uint8)
-    parts += [np.frombuffer(body, np.uint8), np.frombuffer(table, np.uint8)]
-    return Joined(parts, [sum(part.size for part in parts)], _PADDING.dtype)
-
-
-def _unpickle(packet: memoryview) -> Any:
-    (count,) = _LENGTH.unpack(packet[-_LENGTH.size :])
-    table_start = len(packet) - (count + 1) * _LENGTH.size
-    buffers, start = [], 0
-    for length in struct.unpack_from(f"={count}q", packet, table_start):
-        buffers.append(packet[start : start + length])
-        start += length + -length % _ALIGNMENT
-    return pickle.loads(packet[start:table_start], buffers=buffers)
-
-
 class ObjectOperations(Group):
-    _serializer: Serializer | None
-
     def _pack(self, obj: Any) -> Array:
         if self._serializer is None:
-            return _pickle(obj)
+            return pack_object(obj)
         data = self._serializer.dumps(obj)
         return np.frombuffer(data.encode() if isinstance(data, str) else data, np.uint8)
 
     def _unpack_all(self, packets: list[memoryview]) -> list[Any]:
         if self._serializer is None:
-            return [_unpickle(packet) for packet in packets]
+            return [unpack_object(packet) for packet in packets]
         return [self._serializer.loads(bytes(packet)) for packet in packets]
 
     def _unpack_one(self, packets: list[memoryview]) -> Any:
@@ -111,20 +71,6 @@ class ObjectOperations(Group):
         """Iterate, with `async for`, over the objects sent here until all their sources close."""
         return Messages(self, src if src is ANY else parse_rank(src, self.size, "src"), tag)
 
-    def broadcast_object(
-        self, obj: Any, src: int, **options: Unpack[CollectiveOptions]
-    ) -> "Work[Any]":
-        """Give every rank the `obj` of rank `src`."""
-
-        def build() -> Request:
-            root = parse_rank(src, self.size, "src")
-            plan = broadcast_plan(self.rank, self.size, root)
-            if root == self.rank:
-                return Request("", root, [self._pack(obj)], [], plan, lambda _packets: obj)
-            return Request("", root, [], [None], plan, self._unpack_one)
-
-        return self._collective("broadcast_object", build, **options)
-
     def all_gather_object(
         self, obj: Any, **options: Unpack[CollectiveOptions]
     ) -> "Work[list[Any]]":
@@ -134,7 +80,7 @@ class ObjectOperations(Group):
             everyone = range(self.size)
             return exchange(
                 "",
-                self.rank,
+                self._seat,
                 [self._pack(obj)],
                 targets=everyone,
                 sources=everyone,
@@ -152,7 +98,7 @@ class ObjectOperations(Group):
             root = parse_rank(dst, self.size, "dst")
             return exchange(
                 "",
-                self.rank,
+                self._seat,
                 [self._pack(obj)],
                 targets=only(root),
                 sources=range(self.size if root == self.rank else 0),
@@ -172,7 +118,7 @@ class ObjectOperations(Group):
             items = one_per_rank(objs, self.size, "objs") if root == self.rank else []
             return exchange(
                 "",
-                self.rank,
+                self._seat,
                 [self._pack(item) for item in items],
                 targets=range(len(items)),
                 sources=only(root),

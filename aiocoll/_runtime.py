@@ -7,14 +7,14 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from aiocoll import _history, _service
+from aiocoll import _history, _service, _shared_arrays
 from aiocoll._core.native import Engine
 from aiocoll._errors import GroupClosedError
 from aiocoll._inquiries import Inquiries
 from aiocoll._joining.routing import Network
 from aiocoll._shrinking import Shrinking
 from aiocoll._trace import Trace
-from aiocoll.contract import NativeLink
+from aiocoll.contract import NativeLink, TendedLink
 
 if TYPE_CHECKING:
     from aiocoll._group import ProcessGroup
@@ -59,11 +59,8 @@ class Runtime:
         self._history = _history.History(*identity)
         try:
             self.engine = Engine(
-                network.rank,
-                network.routes,
+                network,
                 next((link for link in network.links if not isinstance(link, NativeLink)), None),
-                network.tuning,
-                network.oversubscribed,
                 self._history.descriptor,
                 _history.RING_BYTES,
                 None if self._trace is None else self._trace.record,
@@ -71,6 +68,7 @@ class Runtime:
         except BaseException:
             self._history.close()
             raise
+        self.tended_links = [link for link in network.links if isinstance(link, TendedLink)]
         self._inquiries = Inquiries(self)
         self.shrinking = Shrinking(self)
         _runtimes.append(self)
@@ -102,6 +100,7 @@ class Runtime:
         for link in self.network.links:
             _service.close_link(link)
         self._history.close()
+        _shared_arrays.tidy()
         if self._trace is not None:
             self._trace.close()
         _service.remove(self)
@@ -132,4 +131,5 @@ class Runtime:
         self.read_notices()
         if self._trace is not None:
             self._trace.flush()
-        return min(self._inquiries.advance(now), self.shrinking.advance(now))
+        links = [link.tend(now) for link in self.tended_links]
+        return min(self._inquiries.advance(now), self.shrinking.advance(now), *links)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from aiocoll._core.native import Engine, Frame, service_waker
-from aiocoll.contract import Link, NativeLink
+from aiocoll.contract import Link, NativeLink, TendedLink
 
 _logger = logging.getLogger("aiocoll")
 _SPIN = 0.0002  # After a frame has moved, the next is likely to follow.
@@ -41,7 +41,7 @@ class _Service:
         self.lock = threading.Lock()
         self.thread: threading.Thread | None = None
         self.clients: tuple[Client, ...] = ()
-        self.closing_links: tuple[Link, ...] = ()
+        self.closing_links: tuple[Link | TendedLink, ...] = ()
         self.calls: collections.deque[Callable[[], object]] = collections.deque()
 
     def start(self) -> None:
@@ -141,7 +141,7 @@ def call_soon(function: Callable[[], object]) -> None:
 
 def close_link(link: Link | NativeLink) -> None:
     link.close()
-    if not isinstance(link, NativeLink):
+    if isinstance(link, TendedLink) or not isinstance(link, NativeLink):
         with _service.lock:
             _service.closing_links += (link,)
             _service.start()

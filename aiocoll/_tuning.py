@@ -15,6 +15,10 @@ class Tuning:
     credit_bytes: int = 0  # Of such sends, per peer. 0: by the size of the job.
     frame_bytes: int = 0  # In shared memory; a multiple of 64. 0: by the ranks on the host.
     radix: int = 0  # Of the opening exchange. 0: by whether the group spans hosts.
+    uncached_bytes: int = 16 * MIB  # An output of this size is written past the cache.
+    placement: int = (
+        0  # Its digits, over and over, are the hosts that plans take the ranks to have.
+    )
     ranks_per_host: int = 0  # Pretends that there are several hosts.
 
 

@@ -16,6 +16,7 @@ from aiocoll._core.native import Group, Work, parse_integer, parse_rank
 from aiocoll._device.transfers import Uneven, Wanted
 from aiocoll._dtypes import Array, Dtype
 from aiocoll._errors import CommunicationError, MismatchError
+from aiocoll._plans.choosing import Seat
 from aiocoll._plans.packets import exchange, only
 
 T = TypeVar("T")
@@ -62,7 +63,7 @@ def _sizes_only(arrays: Sequence[Array], note: bytes = b"") -> list[Array]:
 
 
 def _deal(
-    x: Any, rank: int, arrays: list[Array], targets: range, sources: range, root: int | None = None
+    x: Any, seat: Seat, arrays: list[Array], targets: range, sources: range, root: int | None = None
 ) -> Request:
     """One array for each target, or one for all. The result lists what each source sent, in the
     kind of `x`; or is None if there is no source."""
@@ -74,7 +75,7 @@ def _deal(
         def finish(packets: list[memoryview]) -> list[Any] | None:
             return [convert(_unpack(packet, dtype, row_shape)) for packet in packets] or None
 
-        return exchange(signature, rank, [*map(_pack, arrays)], finish=finish, **route)
+        return exchange(signature, seat, [*map(_pack, arrays)], finish=finish, **route)
     as_tensor = _torch_tensors.is_tensor(x)
 
     def expect(packets: list[memoryview]) -> dict[int, Wanted]:
@@ -84,7 +85,7 @@ def _deal(
         }
 
     sends = dict(zip(targets, itertools.cycle(arrays)))
-    request = exchange(signature + ON_DEVICE, rank, _sizes_only(arrays), finish=list, **route)
+    request = exchange(signature + ON_DEVICE, seat, _sizes_only(arrays), finish=list, **route)
     return request._replace(on_device=Uneven(sends, expect, lambda made: made or None))
 
 
@@ -143,7 +144,7 @@ def _scattered_on_device(root: int, arrays: Sequence[Array]) -> Uneven:
     return Uneven(dict(enumerate(arrays)), expect, lambda made: made[0], _unpack_described)
 
 
-def all_to_all_into(rank: int, parts: list[Array], targets: list[Array], result: Any) -> Request:
+def all_to_all_into(seat: Seat, parts: list[Array], targets: list[Array], result: Any) -> Request:
     """Each packet says what its sender sends and expects, so all ranks reach one verdict."""
     everyone, signature = range(len(parts)), f"{_signature(parts[0])}, split sizes"
     note = _note([*map(len, parts)], [*map(len, targets)])
@@ -167,11 +168,11 @@ def all_to_all_into(rank: int, parts: list[Array], targets: list[Array], result:
 
     if _arrays.are_on_device([*parts, *targets]):
         sizes = _sizes_only(parts, note)
-        request = exchange(signature + ON_DEVICE, rank, sizes, finish=list, **route)
+        request = exchange(signature + ON_DEVICE, seat, sizes, finish=list, **route)
         transfer = Uneven(dict(enumerate(parts)), expect, lambda _made: result, writes=targets)
         return request._replace(on_device=transfer)
     packets = [_pack(part, note) for part in parts]
-    request = exchange(signature, rank, packets, finish=finish, **route)
+    request = exchange(signature, seat, packets, finish=finish, **route)
     # The plan does not use the targets, but they are claimed.
     return request._replace(outputs=[*request.outputs, *targets])
 
@@ -192,7 +193,7 @@ class UnevenOperations(Group):
 
         def build() -> Request:
             everyone = range(self.size)
-            return _deal(x, self.rank, [_rows(x)], everyone, everyone)
+            return _deal(x, self._seat, [_rows(x)], everyone, everyone)
 
         return self._collective("all_gather_v", build, **options)
 
@@ -204,7 +205,7 @@ class UnevenOperations(Group):
         def build() -> Request:
             root = parse_rank(dst, self.size, "dst")
             sources = range(self.size if root == self.rank else 0)
-            return _deal(x, self.rank, [_rows(x)], only(root), sources, root)
+            return _deal(x, self._seat, [_rows(x)], only(root), sources, root)
 
         return self._collective("gather_v", build, **options)
 
@@ -227,7 +228,7 @@ class UnevenOperations(Group):
                 )
             return exchange(
                 "",
-                self.rank,
+                self._seat,
                 packets,
                 targets=range(len(packets)),
                 sources=only(root),
@@ -244,7 +245,7 @@ class UnevenOperations(Group):
 
         def build() -> Request:
             (first, arrays), everyone = _parts(parts, self.size), range(self.size)
-            return _deal(first, self.rank, arrays, everyone, everyone)
+            return _deal(first, self._seat, arrays, everyone, everyone)
 
         return self._collective("all_to_all_v", build, **options)
 

@@ -14,7 +14,7 @@ from aiocoll._core.native import Frame
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-__all__ = ["Bootstrap", "Connect", "Frame", "Inbox", "Link", "NativeLink"]
+__all__ = ["Bootstrap", "Connect", "Frame", "Inbox", "Link", "NativeLink", "TendedLink"]
 
 
 class Bootstrap(Protocol):
@@ -70,6 +70,19 @@ class NativeLink(Protocol):
     def frame_bytes(self) -> int: ...
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class TendedLink(NativeLink, Protocol):
+    """A compiled link with chores for Python. Once closed, it is polled while it is `busy`."""
+
+    def tend(self, now: float) -> float:
+        """Says by when, on the clock of `time.monotonic`, to call again."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def poll(self, inbox: Inbox) -> bool: ...
 
 
 Connect: TypeAlias = Callable[[Bootstrap, Sequence[int]], Link | NativeLink]

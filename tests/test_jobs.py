@@ -232,8 +232,7 @@ def test_a_program_may_start_and_finalize_mpi_itself(job):
 
 def test_too_little_shared_memory_is_an_error_or_falls_back_on_mpi(any_job, request):
     source = """
-        from aiocoll.transports.shm import _connect
-        _connect._available_bytes = lambda: 1000
+        aiocoll._memory_files._available_bytes = lambda: 1000
     """
     finished = any_job(source + SUM.replace("\n    ", "\n        "))
     if "aiocoll-run" in request.node.name:

@@ -46,8 +46,9 @@ def test_shared_memory_inside_a_host_and_mpi_between_them():
         from aiocoll.testing import conformance
         async def main(world):
             routes = "".join(type(route).__name__[0] for route in world._runtime.network.routes)
-            for test in ("reductions", "moves", "objects", "names_match_in_any_order"):
-                await getattr(conformance, f"test_{test}")(world)
+            for test in ("reductions", "moves", "uneven_arrays", "names_match_in_any_order"):
+                await getattr(conformance, f"test_{test}")(world, np.array)
+            await conformance.test_objects(world)
             os.write(1, f"{world.rank} {world.local_rank} {routes}\\n".encode())
         aiocoll.run(main)
     """)

@@ -30,7 +30,7 @@ cdef enum Verb:
     BARRIER
     SEND
     RECV
-    PLAIN_VERBS
+    MOST_VERBS = 32
 
 cdef str PACKAGE_DIRECTORY = os.path.dirname(_arrays.__file__) + os.sep
 cdef object SUM = "sum"

@@ -12,8 +12,7 @@ cdef extern from "engine.h" nogil:
     void *allocate_zeroed(size_t)
 
     ctypedef enum Element:
-        ELEMENT_FLOAT16
-        ELEMENT_BFLOAT16
+        ELEMENT_OPAQUE
     ctypedef enum Reduction:
         REDUCE_SUM
         REDUCE_AVG
@@ -88,7 +87,8 @@ cdef extern from "engine.h" nogil:
 
     ctypedef struct Settings:
         int rank, size, history_length
-        int64_t chunk_bytes, ride_bytes, eager_bytes, credit_bytes
+        int64_t chunk_bytes, ride_bytes, eager_bytes, credit_bytes, uncached_bytes
+        const uint64_t *processes
         bint oversubscribed, tracing
         Record *history
     CEngine *engine_new(const Settings *, Link **, Mailbox *)

@@ -44,18 +44,34 @@ cdef int sign_root(Work work, root, str role) except -2:
     return rank
 
 
-cdef int require_like(cnp.ndarray array, str role, cnp.ndarray model, tuple shape) except -1:
+cdef struct Shape:  # Like another array's, without the tuple that would cost more than the rest.
+    int64_t rows  # The length of a first axis, or NO_AXIS.
+    int skipped  # How many of the other's axes are left out.
+
+cdef int64_t NO_AXIS = -1
+
+
+cdef tuple spell(Shape shape, cnp.ndarray model):
+    return (() if shape.rows == NO_AXIS else (shape.rows,)) + shape_of(model)[shape.skipped:]
+
+
+cdef int require_like(cnp.ndarray array, str role, cnp.ndarray model, Shape shape) except -1:
     if layout_of(array).code != layout_of(model).code:
         raise TypeError(
             f"{role} must have dtype {_dtypes.name_of(model.dtype)}, "
             f"not {_dtypes.name_of(array.dtype)}"
         )
-    if (<object>array).shape != shape:
-        raise ValueError(f"{role} must have shape {shape}, not {(<object>array).shape}")
+    cdef int axis, added = shape.rows != NO_AXIS
+    cdef bint fits = array.ndim == model.ndim - shape.skipped + added
+    fits = fits and (not added or array.shape[0] == shape.rows)
+    for axis in range(added, array.ndim):
+        fits = fits and array.shape[axis] == model.shape[axis - added + shape.skipped]
+    if not fits:
+        raise ValueError(f"{role} must have shape {spell(shape, model)}, not {shape_of(array)}")
     return 0
 
 
-cdef cnp.ndarray attach_output(Work work, out, x, cnp.ndarray source, tuple shape):
+cdef cnp.ndarray attach_output(Work work, out, x, cnp.ndarray source, Shape shape):
     """Use `out`, or else a new array of the same kind as `x`."""
     cdef cnp.ndarray target
     if out is not None:
@@ -63,12 +79,12 @@ cdef cnp.ndarray attach_output(Work work, out, x, cnp.ndarray source, tuple shap
         require_like(target, "out", source, shape)
         work.value = as_result(out)
     elif cnp.PyArray_CheckExact(x):
-        work.value = target = np.empty(shape, source.dtype)
+        work.value = target = np.empty(spell(shape, source), source.dtype)
     elif is_on_device(source):
         call = use_device(work, source)
-        target, work.value = call.side.allocate(source, shape, call.stream)
+        target, work.value = call.side.allocate(source, spell(shape, source), call.stream)
     else:
-        target, work.finish = _arrays.allocate_like(x, source, shape)
+        target, work.finish = _arrays.allocate_like(x, source, spell(shape, source))
         work.value = None
     attach(work, &work.views[1], target, True, None)
     return target
@@ -111,7 +127,7 @@ cdef int prepare_all_reduce(Work work, x, out, op, root) except -1:
         return work.group.choose_plan(work, 0)
     source = as_array(_arrays.box_scalar(x)[0] if isinstance(x, SCALAR_TYPES) else x, False)
     sign_reduction(work, source, op)
-    attach_output(work, out, x, source, shape_of(source))
+    attach_output(work, out, x, source, Shape(NO_AXIS, 0))
     attach_input(work, source, 0, 1)
     return work.group.choose_plan(work, 1)
 
@@ -138,11 +154,7 @@ cdef int prepare_scan(Work work, x, out, op, root) except -1:
     cdef cnp.ndarray source = as_array(box_scalar(work, x), True)
     sign_reduction(work, source, op)
     attach(work, work.views, source, True, None)
-    # A partial result that is rounded or divided cannot be passed on.
-    return work.group.choose_plan(
-        work,
-        work.op.element in (ELEMENT_FLOAT16, ELEMENT_BFLOAT16) or work.op.reduction == REDUCE_AVG,
-    )
+    return work.group.choose_plan(work, 0)
 
 
 cdef int prepare_all_gather(Work work, x, out, op, root) except -1:
@@ -151,7 +163,7 @@ cdef int prepare_all_gather(Work work, x, out, op, root) except -1:
         x = _arrays.box_scalar(x)[0]
     cdef cnp.ndarray source = as_array(x, False)
     sign(work, source)
-    attach_output(work, out, x, source, (group.size,) + shape_of(source))
+    attach_output(work, out, x, source, Shape(group.size, 0))
     attach_input(work, source, group.rank, group.size)
     return group.choose_plan(work, 0)
 
@@ -162,7 +174,7 @@ cdef int prepare_gather(Work work, x, out, op, root) except -1:
     cdef cnp.ndarray source = as_array(x, False)
     sign(work, source)
     if dst == group.rank:
-        attach_output(work, out, x, source, (group.size,) + shape_of(source))
+        attach_output(work, out, x, source, Shape(group.size, 0))
         attach_input(work, source, group.rank, group.size)
     else:
         attach(work, work.views, source, False, None)
@@ -178,7 +190,7 @@ cdef int prepare_scatter(Work work, x, out, op, root) except -1:
     attach(work, &work.views[1], target, True, None)
     if src == group.rank:
         source = as_array(x, False)
-        require_like(source, "x", target, (group.size,) + shape_of(target))
+        require_like(source, "x", target, Shape(group.size, 0))
         attach(work, work.views, source, False, work)
     else:  # The opening exchange needs the size of the root's input.
         view_init_dense(work.views, NULL, group.size * work.views[1].bytes, work.views[1].itemsize)
@@ -190,7 +202,7 @@ cdef int prepare_reduce_scatter(Work work, x, out, op, root) except -1:
     cdef int size = work.group.size
     sign_reduction(work, source, op)
     require_divisible(source, size)
-    attach_output(work, out, x, source, (source.shape[0] // size,) + shape_of(source)[1:])
+    attach_output(work, out, x, source, Shape(source.shape[0] // size, 1))
     attach(work, work.views, source, False, work)
     return work.group.choose_plan(work, 0)
 
@@ -199,7 +211,7 @@ cdef int prepare_all_to_all(Work work, x, out, op, root) except -1:
     cdef cnp.ndarray source = as_array(x, False)
     sign(work, source)
     require_divisible(source, work.group.size)
-    attach_output(work, out, x, source, shape_of(source))
+    attach_output(work, out, x, source, Shape(NO_AXIS, 0))
     attach(work, work.views, source, False, work)
     return work.group.choose_plan(work, 0)
 

@@ -9,7 +9,7 @@ cdef extern from "numpy/arrayobject.h":
 cdef object Shadow = shadows.Shadow
 cdef object owner_of = shadows.owner_of
 cdef object cupy_type = None
-cdef bytes OPENING_ONLY = flat.plan_for("barrier", 0, 1, 0)
+cdef bytes OPENING_ONLY = choosing.plan_for("barrier", choosing.Seat(0, 1))
 cdef uint64_t DEVICE_DIGEST = 0xde71ce
 
 

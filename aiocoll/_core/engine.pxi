@@ -63,7 +63,7 @@ cdef class Frame:
 @cython.final
 @cython.no_gc_clear
 cdef class Engine:
-    """One rank of one world. `routes[peer]` is a native link, or the one Python link."""
+    """One rank of one world. Each route is a native link, or `link`, the one Python link."""
 
     cdef CEngine *c
     cdef QueueLink *queues
@@ -77,8 +77,9 @@ cdef class Engine:
     cdef readonly object trace
     cdef public bint drowsy  # The service thread must be woken before it will poll the link.
 
-    def __init__(self, int rank, routes, link, tuning, bint oversubscribed, int history_file,
-                 size_t history_bytes, trace):
+    def __init__(self, network, link, int history_file, size_t history_bytes, trace):
+        cdef int rank = network.rank
+        routes, tuning, oversubscribed = network.routes, network.tuning, network.oversubscribed
         self.fork_count = fork_count
         self.size = len(routes)
         self.service = service_waker()
@@ -101,6 +102,9 @@ cdef class Engine:
         settings.chunk_bytes, settings.ride_bytes = tuning.chunk_bytes, tuning.ride_bytes
         settings.eager_bytes, settings.credit_bytes = tuning.eager_bytes, tuning.credit_bytes
         settings.oversubscribed, settings.tracing = oversubscribed, trace is not None
+        settings.uncached_bytes = tuning.uncached_bytes
+        cdef cnp.ndarray processes = np.array(network.processes, np.uint64)
+        settings.processes = <uint64_t *>cnp.PyArray_DATA(processes)
         settings.history = <Record *>history
         settings.history_length = history_bytes // sizeof(Record)
         cdef Link **links = <Link **>allocate_zeroed(self.size * sizeof(Link *))

@@ -3,6 +3,7 @@
 # From this size, an operation that asks to run by itself is worth waking a thread for.
 cdef int64_t HAND_OFF_BYTES = 256 * 1024
 cdef uint64_t OBJECT_DTYPE = _dtypes.OBJECT_CODE
+cdef int BROADCAST_OBJECT = VERB_CODES["broadcast_object"]
 
 
 @cython.no_gc_clear
@@ -14,15 +15,23 @@ cdef class Group:
     cdef int64_t timeout
     cdef int default_sync  # -1: by whether a loop is running
     cdef dict plans
-    cdef const Plan *recent_plans[<int>PLAIN_VERBS]
-    cdef int recent_variants[<int>PLAIN_VERBS]
+    cdef const Plan *recent_plans[<int>MOST_VERBS]
+    cdef int recent_variants[<int>MOST_VERBS]
+    cdef int64_t ride_bytes
+    cdef int64_t small_limits[<int>BARRIER]
+    cdef bint spans_hosts
+    cdef readonly object _seat
+    cdef public object _serializer
     cdef readonly int rank, size
     cdef public bint _closed
     cdef public object _side  # Made when device arrays first need it.
 
-    def _open(self, Engine engine, uint64_t context, members, int rank, int radix, timeout,
+    def _open(self, Engine engine, uint64_t context, members, seat, int radix, ride_bytes, timeout,
               sync_op):
-        self.rank, self.size = rank, len(members)
+        self.rank, self.size, self._seat = seat.rank, seat.size, seat
+        self.spans_hosts, self.ride_bytes = seat.hosts is not None, ride_bytes
+        for verb in range(<int>BARRIER if self.spans_hosts else 0):
+            self.small_limits[verb] = choosing.small_limit(VERBS[verb], self.size, ride_bytes)
         self.timeout = parse_duration(timeout)
         self.default_sync = -1 if sync_op is None else bool(sync_op)
         self.plans = {}
@@ -38,15 +47,24 @@ cdef class Group:
         if self.context and not self.engine.is_inherited():
             context_release(self.engine.c, self.context)
 
+    cdef inline int size_class(self, Work work) noexcept:
+        """A `Size` of _plans/across_hosts.py."""
+        cdef int64_t nbytes = work.views[0].bytes
+        if not self.spans_hosts or work.op.verb >= BARRIER:
+            return 1
+        if nbytes <= self.ride_bytes // self.size:
+            return 0
+        return 1 if nbytes <= self.small_limits[work.op.verb] else 2
+
     cdef inline int choose_plan(self, Work work, int variant) except -1:
-        cdef int verb = work.op.verb
-        if self.recent_plans[verb] == NULL or self.recent_variants[verb] != variant:
-            plan = self.plans.get((verb, variant))
+        cdef int verb = work.op.verb, size = self.size_class(work), choice = 4 * variant + size
+        if self.recent_plans[verb] == NULL or self.recent_variants[verb] != choice:
+            plan = self.plans.get((verb, choice))
             if plan is None:
-                plan = flat.plan_for(VERBS[verb], self.rank, self.size, variant)
-                plan = self.plans.setdefault((verb, variant), plan)
+                plan = choosing.plan_for(VERBS[verb], self._seat, variant, size)
+                plan = self.plans.setdefault((verb, choice), plan)
             self.recent_plans[verb] = <const Plan *><const char *>plan
-            self.recent_variants[verb] = variant
+            self.recent_variants[verb] = choice
         work.op.plan = self.recent_plans[verb]
         return 0
 
@@ -234,6 +252,12 @@ cdef class Group:
         """Finish once every rank has called it."""
         return self.collective(BARRIER, prepare_barrier, None, None, None, None, sync_op,
                                use_calc_stream, name, timeout, stream)
+
+    def broadcast_object(self, obj, src, *, sync_op=None, use_calc_stream=False, name=None,
+                         timeout=None, stream=None):
+        """Give every rank the `obj` of rank `src`."""
+        return self.collective(BROADCAST_OBJECT, prepare_broadcast_object, obj, None, None, src,
+                               sync_op, use_calc_stream, name, timeout, stream)
 
     def send(self, x, dst, tag=0, *, sync_op=None, use_calc_stream=False, timeout=None,
              stream=None):

@@ -10,8 +10,10 @@ from aiocoll._device.side import DeviceSide
 from aiocoll._device.transfers import Uneven
 from aiocoll._dtypes import Array, Dtype
 from aiocoll._group import ProcessGroup
-from aiocoll._tuning import Tuning
-from aiocoll.contract import Link, NativeLink
+from aiocoll._joining.routing import Network
+from aiocoll._objects import Serializer
+from aiocoll._plans.choosing import Seat
+from aiocoll.contract import Link
 
 _T = TypeVar("_T")
 _T_co = TypeVar("_T_co", covariant=True)
@@ -19,12 +21,17 @@ _Op: TypeAlias = ReduceOp | str
 
 RECORD_BYTES: int
 MAX_OPERATIONS: int
+REGION_OVERHEAD: int
 
 def select_kernels(name: str | None = None) -> str | None: ...
 def parse_integer(value: object, role: str) -> int: ...
 def parse_rank(value: object, size: int, role: str) -> int: ...
 def parse_duration(value: object) -> int: ...
 def service_waker() -> Waker: ...
+def pack_object(obj: object) -> Array: ...
+def unpack_object(packet: memoryview) -> Any: ...
+def join_memory(file: int, identity: int, seat: int, process: int) -> None: ...
+def forget_freed_memory() -> None: ...
 def note_cupy_type(kind: type) -> None: ...
 def address_of(array: Array) -> int: ...
 def make_shadow(
@@ -60,6 +67,13 @@ class DeviceCall:
     def release_arrays(self) -> None: ...
 
 @final
+class SharedMemory:
+    def __init__(self, file: int, length: int, identity: int) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    @property
+    def seats_taken(self) -> int: ...
+
+@final
 class Waker:
     def ring(self) -> None: ...
     def sleep(self, seconds: float) -> bool: ...
@@ -75,11 +89,8 @@ class Engine:
     drowsy: bool
     def __init__(
         self,
-        rank: int,
-        routes: Sequence[Link | NativeLink | None],
+        network: Network,
         link: Link | None,
-        tuning: Tuning,
-        oversubscribed: bool,
         history_file: int,
         history_bytes: int,
         trace: Callable[[ProcessGroup, Call], None] | None,
@@ -136,6 +147,8 @@ class Work(Generic[_T_co]):
 
 class Group:
     _closed: bool
+    _seat: Seat
+    _serializer: Serializer | None
     _side: DeviceSide | None
     @property
     def rank(self) -> int: ...
@@ -268,6 +281,17 @@ class Group:
         timeout: float | None = None,
         stream: Any = None,
     ) -> Work[None]: ...
+    def broadcast_object(
+        self,
+        obj: Any,
+        src: int,
+        *,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> Work[Any]: ...
     def send(
         self,
         x: Any,
@@ -308,8 +332,9 @@ class Group:
         engine: Engine,
         context: int,
         members: Sequence[int],
-        rank: int,
+        seat: Seat,
         radix: int,
+        ride_bytes: int,
         timeout: float,
         sync_op: bool | None,
     ) -> None: ...

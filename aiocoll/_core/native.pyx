@@ -8,20 +8,24 @@ cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno
+from cpython.memoryview cimport PyMemoryView_Check, PyMemoryView_GET_BUFFER
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t, intptr_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport free
+from libc.string cimport memcpy
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 
 from aiocoll._core.c_engine cimport *
 
+import _thread
 import asyncio
 import contextlib
 import contextvars
 import functools
 import operator
 import os
+import pickle
 import sys
 import threading
 import time
@@ -34,7 +38,7 @@ from aiocoll import _arrays, _dtypes
 from aiocoll._calls import ANY, MAX_NAME_BYTES, MAX_TAG, VERBS, Call, ReduceOp
 from aiocoll._device import shadows
 from aiocoll._errors import CommunicationError
-from aiocoll._plans import flat
+from aiocoll._plans import choosing
 
 cnp.import_array()
 
@@ -46,4 +50,6 @@ include "work.pxi"
 include "waking.pxi"
 include "waiting.pxi"
 include "collectives.pxi"
+include "objects.pxi"
+include "regions.pxi"
 include "group.pxi"

@@ -1,5 +1,6 @@
 # Work: the handle of one operation, and what becomes of it when it finishes or is dropped.
 
+cdef object new_lock = _thread.RLock
 cdef object is_finalizing = sys.is_finalizing
 
 
@@ -153,7 +154,7 @@ cdef class Work:
             self.consume()
             self.settled = True
             return self.retire()
-        lock = threading.RLock()  # First: making it can let another thread in.
+        lock = new_lock()  # First: making it can let another thread in.
         if self.finish_lock is None:
             self.finish_lock = lock
         with self.finish_lock:

@@ -201,16 +201,19 @@ def before_finalize(callback: Callable[[], None]) -> None:
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: callback()), None)
 
 
-def _has_dead_ranks(communicator: "Intracomm") -> bool:
+def dead_ranks(communicator: "Intracomm") -> set[int]:
+    """Those whose death MPI has noticed, which only Open MPI does, under `--with-ft ulfm`."""
     from mpi4py import MPI
 
     try:
         dead = communicator.Get_failed() if MPI.get_vendor()[0] == "Open MPI" else MPI.GROUP_EMPTY
     except (NotImplementedError, MPI.Exception):
-        return False
-    count = dead.Get_size()
+        return set()
+    everyone = communicator.Get_group()
+    ranks = set(dead.Translate_ranks(None, everyone)) if dead.Get_size() else set()
+    everyone.free()
     dead.free()
-    return count > 0
+    return ranks
 
 
 def wait_for_all_to_exit(give_up: Callable[[], bool]) -> bool:
@@ -223,9 +226,9 @@ def wait_for_all_to_exit(give_up: Callable[[], bool]) -> bool:
         return MPI.COMM_WORLD.size == 1
     _spare_finalize_the_dead()
     with contextlib.suppress(MPI.Exception):
-        if not _has_dead_ranks(farewell):
-            all_came = wait(farewell.Ibarrier(), lambda: give_up() or _has_dead_ranks(farewell))
-            return all_came and not _has_dead_ranks(farewell)
+        if not dead_ranks(farewell):
+            all_came = wait(farewell.Ibarrier(), lambda: give_up() or bool(dead_ranks(farewell)))
+            return all_came and not dead_ranks(farewell)
     return False
 
 

@@ -32,6 +32,13 @@ class Network:
     links: Sequence[Link | NativeLink]
     tuning: Tuning
     oversubscribed: bool
+    processes: Sequence[int]  # For each rank, a number that stands for its process.
+
+    @property
+    def hosts_for_plans(self) -> Sequence[int]:
+        if not self.tuning.placement:
+            return self.hosts
+        return [int(digit) for digit in str(self.tuning.placement) * len(self.hosts)]
 
 
 def find_transport(name: str) -> Connect:
@@ -82,7 +89,8 @@ def connect(meeting: Meeting, transport: str) -> Network:
     if tuning.ranks_per_host:
         host += f" {rank // tuning.ranks_per_host}"
     own = [transport, host, sorted(os.sched_getaffinity(0)), secrets.token_hex(8)]
-    transports, identities, cores, nonces = zip(*meeting.all_gather(own), strict=True)
+    own.append(_environment.process_identity())
+    transports, identities, cores, nonces, processes = zip(*meeting.all_gather(own), strict=True)
     _require_one_transport(transports)
     lowest = {identity: peer for peer, identity in reversed(list(enumerate(identities)))}
     hosts = [lowest[identity] for identity in identities]
@@ -128,4 +136,4 @@ def connect(meeting: Meeting, transport: str) -> Network:
     # A pretended host shares its cores all the same, as a container does.
     machine = [p for p in range(size) if identities[p].split()[1:2] == host.split()[1:2]]
     oversubscribed = len(machine) > len({core for peer in machine for core in cores[peer]})
-    return Network(nonces[0], rank, hosts, routes, links, tuning, oversubscribed)
+    return Network(nonces[0], rank, hosts, routes, links, tuning, oversubscribed, processes)

@@ -8,29 +8,42 @@ import numpy as np
 
 from aiocoll._calls import Request
 from aiocoll._dtypes import Array
-from aiocoll._plans.flat import broadcast_steps, others
-from aiocoll._plans.steps import Step, encode, local, remote
+from aiocoll._plans import trees
+from aiocoll._plans.choosing import Seat
+from aiocoll._plans.flat import others
+from aiocoll._plans.steps import Shortcut, Step, encode, local, remote
+
+
+def _share_across_hosts(rank: int, hosts: trees.Hosts) -> list[Step]:
+    """Every rank's packet goes to each host once."""
+    steps = [Step([local(0)], trees.star(hosts, rank).spread(rank, local(1 + rank), rank))]
+    for source in others(rank, len(hosts.of)):
+        steps += trees.star(hosts, source).pass_down(rank, local(1 + source), source)
+    return steps
 
 
 @lru_cache(256)
-def _plan(rank: int, targets: range, sources: range, shared: bool) -> bytes:
+def _plan(seat: Seat, targets: range, sources: range, shared: bool) -> bytes:
     """The inputs are a packet for each target, or one `shared` by all; the outputs, one from each
     source. A rank's packet for itself is copied."""
-    first_output = 1 if shared else len(targets)
+    rank, first_output = seat.rank, 1 if shared else len(targets)
+    shortcut = Shortcut(sources, first_output, packets=True) if shared else None
+    if shared and seat.hosts is not None and len(targets) == seat.size:
+        return encode([_share_across_hosts(rank, trees.Hosts(seat.hosts))], shortcut)
     kept = [local(first_output + sources.index(rank))] if rank in sources else []
     ports = [kept[0] if peer == rank else remote(peer) for peer in targets]
     if shared:
         steps = [Step([local(0)], ports)]
     else:
         steps = [Step([local(view)], [port]) for view, port in enumerate(ports)]
-    arrivals = (peer for peer in others(rank, max(sources.stop, rank + 1)) if peer in sources)
+    arrivals = (peer for peer in others(rank, seat.size) if peer in sources)
     steps += [Step([remote(p)], [local(first_output + sources.index(p))]) for p in arrivals]
-    return encode(steps, None)
+    return encode([steps], shortcut)
 
 
 def exchange(
     signature: str,
-    rank: int,
+    seat: Seat,
     packets: Sequence[Array],
     *,
     targets: range,
@@ -39,7 +52,7 @@ def exchange(
     root: int | None = None,
 ) -> Request:
     """Send `packets`, one for each target or one for all. `finish` gets one from each source."""
-    shared = len(packets) == 1
+    rank, shared = seat.rank, len(packets) == 1
     outputs: list[Array | None] = [None] * len(sources)
     own = None
     if rank in sources:
@@ -50,13 +63,8 @@ def exchange(
         place = 0 if own is None else sources.index(rank)
         return finish(arrived if own is None else [*arrived[:place], own.data, *arrived[place:]])
 
-    plan = _plan(rank, targets, sources, shared)
+    plan = _plan(seat, targets, sources, shared)
     return Request(signature, root, packets, outputs, plan, with_own)
-
-
-@lru_cache(256)
-def broadcast_plan(rank: int, size: int, root: int) -> bytes:
-    return encode(broadcast_steps(rank, size, root), None)
 
 
 def only(rank: int) -> range:

@@ -5,35 +5,45 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _LOCAL = -1
+_PARTIAL, _ANSWERED = 1, 2
 EVERY_RANK = -1
+INPUT, OUTPUT = 0, 1
+SCRATCH = -1  # A view as large as the input, for plans of small collectives.
 
 
 class Port(NamedTuple):
     peer: int
     number: int
-    part: int
-    parts: int
+    part: int = 0
+    span: int = 1
+    parts: int = 1
+    flags: int = 0
 
 
-def local(view: int, part: int = 0, parts: int = 1) -> Port:
-    """Piece `part` of `parts` of one of the call's arrays."""
-    return Port(_LOCAL, view, part, parts)
+def local(view: int, part: int = 0, parts: int = 1, span: int = 1) -> Port:
+    """`span` pieces of one of the call's arrays, from piece `part` of `parts` on."""
+    return Port(_LOCAL, view, part, span, parts)
 
 
-def remote(peer: int, channel: int = 0) -> Port:
-    """A stream to or from a member. A plan may use a channel once in each direction per peer."""
-    return Port(peer, channel, 0, 1)
+def remote(peer: int, channel: int = 0, *, partial: bool = False, answered: bool = False) -> Port:
+    """A stream to or from a member. A plan may use a channel once in each direction per peer.
+
+    A `partial` one carries an unfinished reduction: not yet divided, nor rounded to 16 bits. An
+    `answered` one comes from the piece that the peer's result is to replace.
+    """
+    return Port(peer, channel, flags=_PARTIAL * partial | _ANSWERED * answered)
 
 
 class Step(NamedTuple):
     """Folds its inputs, from left to right, into each of its outputs, a chunk at a time.
 
-    It has at least one local port, and at most one on each side.
+    It has one local port, or one on each side. It has at most one output for a peer, and at most
+    one partial output.
     """
 
     inputs: Sequence[Port]
     outputs: Sequence[Port]
-    after: int = -1  # The number of a step that must stay ahead of this one.
+    terms: int = 0  # The ranks that its result covers, if some input is partial.
 
 
 class Shortcut(NamedTuple):
@@ -44,16 +54,22 @@ class Shortcut(NamedTuple):
     reduces: bool = False  # Or else joins.
     part: int = 0  # Of each rank's data, counted in the length that the output takes from it.
     root: int = EVERY_RANK  # Who contributes.
+    packets: bool = False  # The sizes differ, and each goes to its own view, from `output` on.
 
 
-def encode(steps: Sequence[Step], shortcut: Shortcut | None) -> bytes:
-    uses, output, reduces, part, root = shortcut or Shortcut()
-    ports = [port for step in steps for port in (*step.inputs, *step.outputs)]
-    words = [shortcut is not None, root, uses.start, uses.stop - 1, part, reduces, output]
-    words += [len(steps), len(ports)]
+Phases = Sequence[Sequence[Step]]  # The steps of one run together, once the last has finished.
+
+
+def encode(phases: Phases, shortcut: Shortcut | None, *, has_partials: bool = False) -> bytes:
+    """`has_partials` sets the size of chunks, so it must be the same on every rank."""
+    uses, output, reduces, part, root, packets = shortcut or Shortcut()
+    steps = [(step, index == 0) for phase in phases for index, step in enumerate(phase)]
+    ports = [port for step, _ in steps for port in (*step.inputs, *step.outputs)]
+    has_scratch = any(port[:2] == (_LOCAL, SCRATCH) for port in ports)
+    words = [shortcut is not None, root, uses.start, uses.stop - 1, part, reduces, output, packets]
+    words += [has_partials, has_scratch, len(steps), len(ports)]
     first_port = 0
-    for inputs, outputs, after in steps:
-        extent = next(port for port in (*inputs, *outputs) if port.peer == _LOCAL)
-        words += [*extent, first_port, len(inputs), len(outputs), after]
+    for (inputs, outputs, terms), begins_phase in steps:
+        words += [first_port, len(inputs), len(outputs), terms or len(inputs), begins_phase]
         first_port += len(inputs) + len(outputs)
     return array("i", words + [word for port in ports for word in port]).tobytes()

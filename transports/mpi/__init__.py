@@ -3,12 +3,19 @@
 from collections.abc import Sequence
 
 from aiocoll._errors import CommunicationError
-from aiocoll.contract import Bootstrap, Link
+from aiocoll.contract import Bootstrap, TendedLink
 
 __all__ = ["connect"]
 
+import os
 
-def connect(bootstrap: Bootstrap, peers: Sequence[int]) -> Link:
+_FRAME_BYTES, _WINDOW_BYTES = (
+    int(os.environ.get("FB", 256 * 1024)),
+    int(os.environ.get("WB", 2 * 1024 * 1024)),
+)
+
+
+def connect(bootstrap: Bootstrap, peers: Sequence[int]) -> TendedLink:
     communicator = bootstrap.new_communicator()
     # Only now: importing it would start MPI, which is the bootstrap's business.
     from mpi4py import MPI
@@ -21,4 +28,4 @@ def connect(bootstrap: Bootstrap, peers: Sequence[int]) -> Link:
             "it polls MPI from a thread of its own, so MPI must be started with THREAD_MULTIPLE; "
             "leave mpi4py.rc.thread_level at its default"
         )
-    return MpiLink(communicator, peers)
+    return MpiLink(communicator, peers, _FRAME_BYTES, _WINDOW_BYTES)

@@ -6,7 +6,6 @@ so only these ranks can reach it, it is outside the size limit of /dev/shm, and 
 
 import array
 import contextlib
-import errno
 import functools
 import os
 import secrets
@@ -31,14 +30,6 @@ _SOCKET_SECONDS = 30.0  # Both ends are known to be there by then.
 def _frame_bytes(count: int) -> int:
     share = 1 << (_FRAMES_TO_ALL_PEERS // max(1, count - 1)).bit_length() - 1
     return _tuning.current().frame_bytes or min(max(share, _SMALLEST_FRAME), _LARGEST_FRAME)
-
-
-def _available_bytes() -> int:
-    with contextlib.suppress(OSError), open("/proc/meminfo") as lines:
-        for line in lines:
-            if line.startswith("MemAvailable:"):
-                return int(line.split()[1]) * KIB
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @functools.cache
@@ -107,17 +98,8 @@ class _Handshake:
         if not self._is_leader:
             return ""
         self._memory = self._own(_memory_files.create("aiocoll-rings"))
-        os.fchmod(self._memory, 0o600)
         needed = memory_bytes(len(self._members), self._frame_bytes)
-        free = _available_bytes()
-        try:
-            if needed > free:  # The kernel would not refuse: it would start killing processes.
-                raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
-            # Now, or a shortage would show as SIGBUS in the middle of a transfer.
-            os.posix_fallocate(self._memory, 0, max(needed, 1))
-        except OSError as error:
-            message = f"{needed} bytes of shared memory are needed, and {free} are free"
-            raise OSError(f"{message}: {error.strerror}") from None
+        _memory_files.reserve(self._memory, max(needed, 1))
         address = f"\0aiocoll/{secrets.token_hex(16)}"
         self._socket.bind(address)
         self._socket.listen(MAX_RANKS)

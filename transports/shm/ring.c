@@ -55,6 +55,7 @@ typedef struct {
     char *blocks;
     uint8_t free[MAX_BLOCKS]; /* a circular stack, with the most recently read on top */
     uint32_t bottom, top;
+    uint64_t cold; /* a bit for each block that was handed back, and not read here since */
     int borrowed;
 } Pool;
 
@@ -122,9 +123,9 @@ static void take_back(Channel *channel, int index)
 {
     Pool *pool = &channel->pools[index];
     _Atomic uint64_t *handed_back = &channel->out->handed_back[index];
-    if (atomic_load(handed_back))
-        for (uint64_t bits = atomic_exchange(handed_back, 0); bits; bits &= bits - 1)
-            pool->free[--pool->bottom % MAX_BLOCKS] = __builtin_ctzll(bits);
+    uint64_t bits = atomic_load(handed_back) ? atomic_exchange(handed_back, 0) : 0;
+    for (pool->cold |= bits; bits; bits &= bits - 1)
+        pool->free[--pool->bottom % MAX_BLOCKS] = __builtin_ctzll(bits);
 }
 
 static bool has_block(Channel *channel, int index)
@@ -135,7 +136,7 @@ static bool has_block(Channel *channel, int index)
     return pool->top != pool->bottom;
 }
 
-static char *find_room(const RingLink *link, Channel *channel, size_t bytes)
+static char *find_room(RingLink *link, Channel *channel, size_t bytes)
 {
     if (channel->slots_written - channel->slots_known_read == SLOTS) {
         channel->slots_known_read = atomic_load(&channel->out->slots_read);
@@ -147,7 +148,9 @@ static char *find_room(const RingLink *link, Channel *channel, size_t bytes)
     for (int index = bytes <= link->block_bytes[SHORT] ? SHORT : LONG; index < POOLS; index++)
         if (has_block(channel, index)) {
             const Pool *pool = &channel->pools[channel->reserved_pool = index];
-            return address(link, channel, index, pool->free[(pool->top - 1) % MAX_BLOCKS]);
+            int block = pool->free[(pool->top - 1) % MAX_BLOCKS];
+            link->base.room_is_cold = pool->cold >> block & 1;
+            return address(link, channel, index, block);
         }
     return NULL;
 }
@@ -240,6 +243,7 @@ static void release(Link *base, int peer, uintptr_t token)
     int index = (token - 1) / MAX_BLOCKS;
     Pool *pool = &channel->pools[index];
     pool->borrowed--;
+    pool->cold &= ~(UINT64_C(1) << (token - 1) % MAX_BLOCKS);
     pool->free[pool->top++ % MAX_BLOCKS] = (token - 1) % MAX_BLOCKS;
     take_back(channel, index); /* they count as this rank's, and the peer may need them */
     uint64_t surplus = 0;

@@ -13,12 +13,6 @@
    member has called it, so this also bounds what slower peers must hold. */
 #define RIDING_ALLOWANCE(engine) (64 * (engine)->settings.ride_bytes)
 
-static inline int wrapped(const Context *context, int64_t member)
-{
-    return member < 0 ? member + context->size
-                      : member >= context->size ? member - context->size : member;
-}
-
 static inline int64_t round_end(const Op *op)
 {
     return smaller(op->collective.stride * op->context->radix, op->context->size);
@@ -49,16 +43,6 @@ static inline int distance_of(const Context *context, int peer)
 
 static inline bool carries_payload(const Op *op) { return op->collective.flags == 0; }
 
-/* Bytes that the `count` ranks from `first` on contribute. */
-static int64_t contributed(const Op *op, int first, int64_t count)
-{
-    int root = op->plan->shortcut.root;
-    int64_t each = op->view_count ? op->views[0].bytes : 0;
-    if (root == ANY_RANK)
-        return count * each;
-    return wrapped(op->context, root - first) < count ? each : 0;
-}
-
 static Header header_for(const Op *op, FrameKind kind)
 {
     return (Header){
@@ -73,19 +57,6 @@ static Header header_for(const Op *op, FrameKind kind)
     };
 }
 
-/* The contributions of this rank and those above it, up to `bytes`. Openings are kept sorted. */
-static void write_contributions(const Op *op, char *to, int64_t bytes)
-{
-    int64_t written = contributed(op, op->context->rank, 1);
-    view_read(op->views, 0, written, to);
-    for (const List *node = op->collective.openings.next; written < bytes; node = node->next) {
-        const Parcel *parcel = CONTAINER(node, Parcel, in_queue);
-        int64_t length = smaller(parcel->bytes, bytes - written);
-        copy_bytes(to + written, parcel->payload, length);
-        written += length;
-    }
-}
-
 static void send_round(Engine *engine, Op *op)
 {
     Context *context = op->context;
@@ -96,10 +67,10 @@ static void send_round(Engine *engine, Op *op)
         if (presence_of(context, member) >= LEFT)
             continue;
         int64_t ranks = smaller(stride, context->size - distance);
-        int64_t bytes = carries_payload(op) ? contributed(op, context->rank, ranks) : 0;
+        int64_t bytes = carries_payload(op) ? riding_bytes(engine, op, ranks) : 0;
         char *payload = frame_begin(engine, context->members[member], bytes);
         if (bytes)
-            write_contributions(op, payload, bytes);
+            riding_write(op, payload, bytes);
         frame_end(engine, context->members[member], &header, bytes);
     }
     op->collective.opened_cleanly |= !op->collective.ghost;
@@ -209,25 +180,6 @@ static bool round_complete(Engine *engine, Op *op)
     return complete;
 }
 
-static void finish_from_openings(Engine *engine, Op *op)
-{
-    Context *context = op->context;
-    const char **contributions = engine->inputs;
-    Parcel *parcel;
-    LIST_EACH(parcel, &op->collective.openings, Parcel, in_queue) {
-        const List *next = parcel->in_queue.next;
-        int end = next == &op->collective.openings ? context->size
-                                                   : CONTAINER(next, Parcel, in_queue)->distance;
-        const char *at = parcel->payload;
-        for (int distance = parcel->distance; distance < end; distance++) {
-            int member = wrapped(context, context->rank + distance);
-            contributions[member] = at;
-            at += contributed(op, member, 1);
-        }
-    }
-    shortcut_finish(engine, op, contributions);
-}
-
 static void end_turn(Engine *engine, Op *op, Outcome outcome, int culprit)
 {
     leave_entry(engine, op);
@@ -264,7 +216,7 @@ static void reach_verdict(Engine *engine, Op *op)
         end_turn(engine, op, OUTCOME_MISMATCH, ANY_RANK);
     } else if (carries_payload(op)) {
         op_matched(engine, op);
-        finish_from_openings(engine, op);
+        riding_finish(engine, op);
         end_turn(engine, op, OUTCOME_SUCCESS, ANY_RANK);
     } else {
         op_matched(engine, op);
@@ -288,9 +240,8 @@ static void begin_turn(Engine *engine, Op *op)
     } else if (!op->plan) {
         op->collective.flags |= OPEN_DISAGREE;
     } else {
-        int64_t bytes = op->plan->shortcut.possible ? contributed(op, 0, op->context->size) : -1;
-        if (bytes >= 0 && bytes <= engine->settings.ride_bytes
-            && engine->riding_bytes + bytes <= RIDING_ALLOWANCE(engine)) {
+        int64_t bytes = riding_total(engine, op);
+        if (bytes >= 0 && engine->riding_bytes + bytes <= RIDING_ALLOWANCE(engine)) {
             op->collective.riding_bytes = bytes;
             engine->riding_bytes += bytes;
         } else {

@@ -7,7 +7,13 @@ static void add_link(Engine *engine, Link *link)
     for (int i = 0; i < engine->link_count; i++)
         if (engine->links[i] == link)
             return;
-    engine->links[engine->link_count++] = link;
+    int place = engine->link_count++;
+    if (link->needs_polling) {
+        engine->polled = link;
+    } else if (engine->polled) { /* it costs the most to ask, so it comes last */
+        engine->links[place--] = engine->polled;
+    }
+    engine->links[place] = link;
 }
 
 Engine *engine_new(const Settings *settings, Link *const *routes, Mailbox *service)
@@ -24,6 +30,7 @@ Engine *engine_new(const Settings *settings, Link *const *routes, Mailbox *servi
         Peer *peer = &engine->peers[rank];
         peer->link = rank == settings->rank ? queue_link_base(engine->loopback) : routes[rank];
         peer->window = larger(2, peer->link->window_bytes / settings->chunk_bytes);
+        peer->process = settings->processes[rank];
         peer->credit = settings->credit_bytes;
         list_init(&peer->outbox);
         list_init(&peer->blocked);
@@ -43,7 +50,7 @@ Engine *engine_new(const Settings *settings, Link *const *routes, Mailbox *servi
         engine->scratch[i] =
             must_have(allocate_payload(larger(settings->chunk_bytes, settings->ride_bytes)));
     engine->inputs = allocate(size * sizeof(char *));
-    engine->outputs = allocate(size * sizeof(char *));
+    engine->inputs_partial = allocate(size * sizeof(bool));
     return engine;
 }
 
@@ -54,6 +61,7 @@ void engine_stop(Engine *engine)
     for (int rank = 0; rank < engine->settings.size; rank++)
         frames_forget_peer(engine, rank);
     engine->link_count = 0;
+    engine->polled = NULL;
     contexts_advance_closing(engine);
     engine_unlock(engine);
 }
@@ -73,7 +81,7 @@ void engine_free(Engine *engine)
     free(engine->scratch[0]);
     free(engine->scratch[1]);
     free(engine->inputs);
-    free(engine->outputs);
+    free(engine->inputs_partial);
     free(engine->peers);
     pthread_mutex_destroy(&engine->mutex);
     free(engine);

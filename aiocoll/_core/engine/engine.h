@@ -19,16 +19,20 @@ typedef struct Context Context; /* the engine's side of a group */
 
 /* ---- Plans: built in Python, as flat arrays of these records ---- */
 
-/* Piece `part` of `parts` of a view (peer is LOCAL), or a numbered stream to or from a member. */
+#define SCRATCH (-1) /* a view */
+enum { PORT_PARTIAL = 1, PORT_ANSWERED = 2 };
+
+/* `span` pieces of a view, from piece `part` of `parts` on (peer is LOCAL); or a numbered stream to
+   or from a member. See _plans/steps.py. */
 typedef struct {
-    int32_t peer, index, part, parts;
+    int32_t peer, index, part, span, parts, flags;
 } Port;
 
 /* Folds its inputs, in order, into each of its outputs, one chunk at a time. */
 typedef struct {
-    Port extent; /* the local piece whose length every port has */
     int32_t first_port, input_count, output_count;
-    int32_t after; /* a step that must stay ahead of this one, or -1 */
+    int32_t terms;        /* the ranks that its result covers */
+    int32_t begins_phase; /* it and all later steps wait until all earlier ones have finished */
 } Step;
 
 /* How to finish from the payloads of the opening exchange, when they are small. */
@@ -39,10 +43,12 @@ typedef struct {
     int32_t part;        /* the piece of each that it uses */
     int32_t reduces;     /* fold them, or else join them */
     int32_t output;      /* the view that takes the result */
+    int32_t packets;     /* their sizes differ, and each has its own view, from `output` on */
 } Shortcut;
 
 typedef struct {
     Shortcut shortcut;
+    int32_t has_partials, has_scratch;
     int32_t step_count, port_count;
     Step steps[]; /* followed by the ports */
 } Plan;
@@ -164,6 +170,8 @@ typedef struct {
     int64_t ride_bytes;   /* most that one opening exchange may bring to a rank */
     int64_t eager_bytes;  /* largest send that does not wait for its receive */
     int64_t credit_bytes; /* of such sends that one peer may hold; the same on every rank */
+    int64_t uncached_bytes; /* an output of this size will not stay in the cache */
+    const uint64_t *processes; /* for each rank, a number that stands for its process */
     bool oversubscribed, tracing;
     Record *history;
     int history_length;

@@ -1,28 +1,5 @@
 /* The data phase of a collective: runs its plan, one chunk of each step at a time. */
-#include "internal.h"
-
-typedef struct {
-    int64_t offset;  /* of a local piece */
-    uint64_t chunks; /* of an outgoing stream: how many its reader has acknowledged */
-    List arrived;    /* of an incoming one */
-} PortState;
-
-typedef struct {
-    int64_t bytes, done; /* bytes is -1 until the first chunk tells */
-    uint64_t chunks;
-    bool finished;
-} StepState;
-
-typedef struct Run {
-    int unfinished;
-    StepState *steps;
-    PortState ports[];
-} Run;
-
-static inline const Port *ports_of(const Plan *plan)
-{
-    return (const Port *)&plan->steps[plan->step_count];
-}
+#include "run.h"
 
 /* Where piece `part` of `parts` begins. Pieces are whole elements, and equal where they can be. */
 static int64_t piece_start(const View *view, int32_t part, int32_t parts)
@@ -33,75 +10,88 @@ static int64_t piece_start(const View *view, int32_t part, int32_t parts)
     return (count / parts * part + count % parts * part / parts) * view->itemsize;
 }
 
-static int64_t piece_bytes(const View *view, int32_t part, int32_t parts)
+static inline Peer *peer_at(Engine *engine, const Op *op, const Port *port)
 {
-    return piece_start(view, part + 1, parts) - piece_start(view, part, parts);
+    return &engine->peers[op->context->members[port->peer]];
 }
 
-static const char *readable(const View *view, int64_t offset, int64_t bytes, char *scratch)
+static inline bool is_on_loan(const Run *run, const Port *ports, int port)
 {
-    if (!view->scattered)
-        return view->data + offset;
-    view_read(view, offset, bytes, scratch);
-    return scratch;
+    return port >= 0 && (unsigned)ports[port].index < LENDABLE_VIEWS
+           && run->loans[ports[port].index].region;
 }
 
-void shortcut_finish(Engine *engine, Op *op, const char **contributions)
+static void start_step(Engine *engine, Op *op, int index)
 {
-    const Shortcut *shortcut = &op->plan->shortcut;
-    if (shortcut->first > shortcut->last)
-        return;
-    const View *own = &op->views[0], *output = &op->views[shortcut->output];
-    int rank = op->context->rank, count = shortcut->last - shortcut->first + 1;
-    int64_t bytes = shortcut->reduces || count == 1 ? output->bytes : output->bytes / count;
-    int64_t offset = shortcut->part * bytes;
-    if (bytes == 0)
-        return;
-    for (int member = shortcut->first; member <= shortcut->last; member++)
-        contributions[member] = member == rank ? readable(own, offset, bytes, engine->scratch[0])
-                                               : contributions[member] + offset;
-    const char **inputs = contributions + shortcut->first;
-    if (shortcut->reduces) {
-        char *result = output->scattered ? engine->scratch[1] : output->data;
-        reduce(op->element, op->reduction, inputs, count, bytes, result, NULL);
-        view_write(output, 0, bytes, result);
-    } else {
-        for (int i = 0; i < count; i++)
-            view_write(output, i * bytes, bytes, inputs[i]);
+    Run *run = op->collective.run;
+    const Step *step = &op->plan->steps[index];
+    const Port *ports = ports_of(op->plan) + step->first_port;
+    PortState *streams = run->ports + step->first_port;
+    StepState *state = &run->steps[index];
+    int port_count = step->input_count + step->output_count;
+    *state = (StepState){.source = -1, .target = -1, .lent = -1};
+    for (int i = 0; i < port_count; i++) {
+        streams[i] = (PortState){0};
+        list_init(&streams[i].arrived);
+        if (ports[i].peer != LOCAL)
+            continue;
+        const View *view = view_at(op, ports[i].index);
+        streams[i].offset = piece_start(view, ports[i].part, ports[i].parts);
+        int64_t end = piece_start(view, ports[i].part + ports[i].span, ports[i].parts);
+        if (state->source < 0)
+            state->bytes = view->unsized ? -1 : end - streams[i].offset;
+        *(i < step->input_count ? &state->source : &state->target) = i;
     }
+
+    if (step->input_count == 1 && is_on_loan(run, ports, state->source))
+        state->lent = state->source;
+    else if (is_on_loan(run, ports, state->target))
+        state->lent = state->target;
+    for (int i = step->input_count; state->lent >= 0 && i < port_count; i++)
+        streams[i].may_lend = ports[i].peer != LOCAL
+                              && loan_reaches(&run->loans[ports[state->lent].index],
+                                              peer_at(engine, op, &ports[i])->process);
 }
 
 void run_start(Engine *engine, Op *op)
 {
     const Plan *plan = op->plan;
-    const Port *ports = ports_of(plan);
-    Run *run = allocate(sizeof(Run) + plan->port_count * sizeof(PortState)
-                        + plan->step_count * sizeof(StepState));
+    Run *run = op->collective.run = allocate(sizeof(Run) + plan->port_count * sizeof(PortState)
+                                             + plan->step_count * sizeof(StepState));
     run->steps = (StepState *)&run->ports[plan->port_count];
-    run->unfinished = plan->step_count;
-    for (int i = 0; i < plan->port_count; i++) {
-        const Port *port = &ports[i];
-        run->ports[i].chunks = 0;
-        list_init(&run->ports[i].arrived);
-        if (port->peer == LOCAL)
-            run->ports[i].offset = piece_start(&op->views[port->index], port->part, port->parts);
+    run->first_unfinished = 0;
+    run->keeps_partials = plan->has_partials && partials_differ(op->element, op->reduction);
+    run->chunk_bytes = engine->settings.chunk_bytes;
+    if (run->keeps_partials)
+        run->chunk_bytes /= partial_bytes(op->element, 1);
+    int64_t scratch_bytes = plan->has_scratch ? op->views[0].bytes : 0; /* only for small ones */
+    view_init_dense(&run->scratch, scratch_bytes ? allocate(scratch_bytes) : NULL, scratch_bytes,
+                    op->views[0].itemsize);
+    for (int i = 0; i < LENDABLE_VIEWS; i++) {
+        const View *view = &op->views[i];
+        bool is_dense = i < op->view_count && !view->scattered && !view->unsized;
+        loan_open(&run->loans[i], is_dense ? view->data : NULL, is_dense ? view->bytes : 0);
     }
-    for (int i = 0; i < plan->step_count; i++) {
-        const Port *extent = &plan->steps[i].extent;
-        const View *view = &op->views[extent->index];
-        run->steps[i] = (StepState){
-            .bytes = view->unsized ? -1 : piece_bytes(view, extent->part, extent->parts)};
-    }
-    op->collective.run = run;
+    /* What is reduced in place has just been read, and so is in the cache however large it is. */
+    int64_t written = op->view_count > 1 ? op->views[1].bytes : 0;
+    if (plan->shortcut.root != ANY_RANK && !written)
+        written = op->views[0].bytes;
+    run->exceeds_cache = written >= engine->settings.uncached_bytes;
+    for (int i = 0; i < plan->step_count; i++)
+        start_step(engine, op, i);
     op_moving(engine, op, true);
     op_schedule(engine, op);
 }
 
 void run_free(Engine *engine, Op *op)
 {
+    Run *run = op->collective.run;
     for (int i = 0; i < op->plan->port_count; i++)
-        parcels_free(engine, &op->collective.run->ports[i].arrived);
-    free(op->collective.run);
+        parcels_free(engine, &run->ports[i].arrived);
+    for (int i = 0; i < LENDABLE_VIEWS; i++)
+        loan_close(&run->loans[i]);
+    free(run->scratch.data);
+    free(run);
     op->collective.run = NULL;
 }
 
@@ -135,71 +125,19 @@ void run_frame(Engine *engine, Op *op, Parcel *parcel)
     op_schedule(engine, op);
 }
 
-static Header stream_header(const Op *op, FrameKind kind, const Port *port, uint64_t value)
-{
-    return (Header){.kind = kind, .channel = port->index, .context = op->context->node.key,
-                    .key = op->key, .digest = value, .clock = op->clock};
-}
-
-static inline Peer *peer_at(Engine *engine, const Op *op, const Port *port)
-{
-    return &engine->peers[op->context->members[port->peer]];
-}
-
 /* Lets the writer go on, unless its window already reaches the end of the stream. */
-static void acknowledge(Engine *engine, const Op *op, const Port *port, const StepState *state)
+static void acknowledge(Engine *engine, const Op *op, const Port *port, const PortState *stream,
+                        const StepState *state)
 {
     int window = peer_at(engine, op, port)->window, interval = (window + 1) / 2;
-    int64_t allowed = (state->chunks - interval + window) * engine->settings.chunk_bytes;
-    if (state->chunks % interval == 0 && allowed < state->bytes) {
-        Header header = stream_header(op, FRAME_ACK, port, state->chunks);
+    int64_t allowed = (state->chunks - interval + window) * op->collective.run->chunk_bytes;
+    if ((state->chunks % interval == 0 && allowed < state->bytes)
+        || (stream->has_lent && state->done == state->bytes)) {
+        Header header = {.kind = FRAME_ACK, .channel = port->index, .key = op->key,
+                         .context = op->context->node.key, .digest = state->chunks,
+                         .clock = op->clock};
         frame_send(engine, op->context->members[port->peer], &header);
     }
-}
-
-/* With every input at hand and room reserved for every remote output. A step has at most one
-   local input and one local output. */
-static void move_chunk(Engine *engine, Op *op, const Step *step, int64_t at, int64_t bytes)
-{
-    const Port *ports = ports_of(op->plan) + step->first_port;
-    PortState *states = op->collective.run->ports + step->first_port;
-    const View *source = NULL, *target = NULL;
-    int64_t source_offset = 0, target_offset = 0;
-    int source_index = 0, remote_count = 0;
-    char **remote = engine->outputs;
-    for (int i = 0; i < step->input_count + step->output_count; i++) {
-        bool is_input = i < step->input_count;
-        if (ports[i].peer != LOCAL && is_input) {
-            engine->inputs[i] = CONTAINER(states[i].arrived.next, Parcel, in_queue)->payload;
-        } else if (ports[i].peer != LOCAL) {
-            remote_count++;
-        } else if (is_input) {
-            source = &op->views[ports[i].index];
-            source_offset = states[i].offset + at;
-            source_index = i;
-        } else {
-            target = &op->views[ports[i].index];
-            target_offset = states[i].offset + at;
-        }
-    }
-
-    /* The result is made once, in place where it can be, and copied to the other outputs. */
-    char *result;
-    if (target && !target->scattered)
-        result = target->data + target_offset;
-    else if (remote_count)
-        result = remote[--remote_count];
-    else
-        result = engine->scratch[1];
-    if (source)
-        engine->inputs[source_index] = readable(
-            source, source_offset, bytes, step->input_count == 1 ? result : engine->scratch[0]);
-    reduce(op->element, op->reduction, engine->inputs, step->input_count, bytes, result,
-           remote_count ? remote[--remote_count] : NULL);
-    while (remote_count)
-        copy_bytes(remote[--remote_count], result, bytes);
-    if (target)
-        view_write(target, target_offset, bytes, result);
 }
 
 typedef enum { STEP_WAITS, STEP_MOVED, STEP_FAILED } Progress;
@@ -210,6 +148,22 @@ static Progress fail(Engine *engine, Op *op, Outcome outcome, int culprit)
     return STEP_FAILED;
 }
 
+/* A step that has moved everything is finished once its readers are done with what it lent. */
+static Progress finish_step(Engine *engine, Op *op, int index)
+{
+    Run *run = op->collective.run;
+    const Step *step = &op->plan->steps[index];
+    int first = step->first_port + step->input_count;
+    for (int i = first; i < first + step->output_count; i++)
+        if (run->ports[i].has_lent && run->ports[i].chunks < run->steps[index].chunks) {
+            int reader = ports_of(op->plan)[i].peer;
+            bool is_gone = presence_of(op->context, reader) >= LEFT;
+            return is_gone ? fail(engine, op, OUTCOME_PEER_GONE, reader) : STEP_WAITS;
+        }
+    run->steps[index].finished = true;
+    return STEP_MOVED;
+}
+
 static Progress advance_step(Engine *engine, Op *op, int index)
 {
     Context *context = op->context;
@@ -217,66 +171,58 @@ static Progress advance_step(Engine *engine, Op *op, int index)
     const Step *step = &op->plan->steps[index];
     StepState *state = &run->steps[index];
     const Port *ports = ports_of(op->plan) + step->first_port;
-    PortState *states = run->ports + step->first_port;
-    int port_count = step->input_count + step->output_count;
+    PortState *streams = run->ports + step->first_port;
+    if (state->chunks && state->done == state->bytes)
+        return finish_step(engine, op, index);
 
-    bool waits = step->after >= 0 && run->steps[step->after].chunks <= state->chunks;
-    for (int i = 0; i < port_count; i++) {
+    bool waits = false;
+    for (int i = 0; i < step->input_count + step->output_count; i++) {
         bool is_input = i < step->input_count;
-        if (ports[i].peer == LOCAL || (is_input && !list_empty(&states[i].arrived)))
+        if (ports[i].peer == LOCAL || (is_input && !list_empty(&streams[i].arrived)))
             continue;
         if (presence_of(context, ports[i].peer) >= LEFT)
             return fail(engine, op, OUTCOME_PEER_GONE, ports[i].peer);
         waits |= is_input
-                 || state->chunks >= states[i].chunks + peer_at(engine, op, &ports[i])->window;
+                 || state->chunks >= streams[i].chunks + peer_at(engine, op, &ports[i])->window;
     }
     if (waits)
         return STEP_WAITS;
 
     if (state->bytes < 0) {
-        state->bytes = CONTAINER(states[0].arrived.next, Parcel, in_queue)->header.digest;
-        if (!view_allocate(&op->views[step->extent.index], state->bytes))
+        state->bytes = next_chunk(&streams[0])->header.digest;
+        if (!view_allocate(view_at(op, ports[state->target].index), state->bytes))
             return fail(engine, op, OUTCOME_NO_MEMORY, context->rank);
     }
-    int64_t bytes = smaller(state->bytes - state->done, engine->settings.chunk_bytes);
-    char **remote = engine->outputs;
-    for (int i = step->input_count; i < port_count; i++)
-        if (ports[i].peer != LOCAL
-            && !(*remote++ = frame_reserve(engine, context->members[ports[i].peer], bytes, op)))
-            return STEP_WAITS;
-
-    if (bytes)
-        move_chunk(engine, op, step, state->done, bytes);
+    int64_t bytes = smaller(state->bytes - state->done, run->chunk_bytes);
+    if (!chunk_move(engine, op, index, bytes))
+        return STEP_WAITS;
     state->done += bytes;
     state->chunks++;
-    for (int i = step->input_count; i < port_count; i++)
-        if (ports[i].peer != LOCAL) {
-            Header header = stream_header(op, FRAME_CHUNK, &ports[i], state->bytes);
-            frame_commit(engine, context->members[ports[i].peer], &header, bytes);
-        }
     for (int i = 0; i < step->input_count; i++)
         if (ports[i].peer != LOCAL) {
-            parcel_free(engine, CONTAINER(states[i].arrived.next, Parcel, in_queue));
-            acknowledge(engine, op, &ports[i], state);
+            parcel_free(engine, next_chunk(&streams[i]));
+            acknowledge(engine, op, &ports[i], &streams[i], state);
         }
-    if (state->done == state->bytes) {
-        state->finished = true;
-        run->unfinished--;
-    }
+    if (state->done == state->bytes && finish_step(engine, op, index) == STEP_FAILED)
+        return STEP_FAILED;
     return STEP_MOVED;
 }
 
 void run_advance(Engine *engine, Op *op)
 {
     Run *run = op->collective.run;
+    const Plan *plan = op->plan;
     bool moved = false;
-    for (int i = 0; i < op->plan->step_count; i++) {
+    for (int i = run->first_unfinished; i < plan->step_count; i++) {
+        if (plan->steps[i].begins_phase && i > run->first_unfinished)
+            break;
         Progress progress = run->steps[i].finished ? STEP_WAITS : advance_step(engine, op, i);
         if (progress == STEP_FAILED)
             return;
         moved |= progress == STEP_MOVED;
+        run->first_unfinished += i == run->first_unfinished && run->steps[i].finished;
     }
-    if (run->unfinished == 0)
+    if (run->first_unfinished == plan->step_count)
         collective_complete(engine, op);
     else if (moved)
         op_schedule(engine, op);

@@ -268,10 +268,13 @@ bool frames_receive_from(Engine *engine, Link *link, const Op *awaited)
 bool frames_receive(Engine *engine, const Op *awaited)
 {
     bool moved = false;
-    for (int i = 0; i < engine->link_count; i++)
+    for (int i = 0; i < engine->link_count; i++) {
         if (engine->links[i] != queue_link_base(engine->loopback)
             || queue_link_has_incoming(engine->loopback))
             moved |= frames_receive_from(engine, engine->links[i], awaited);
+        if (moved && awaited && op_state(awaited) == STATE_FINISHED)
+            break;
+    }
     return moved;
 }
 

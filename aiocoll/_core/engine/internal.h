@@ -9,7 +9,7 @@ typedef enum {
     /* Collectives. `key` finds the operation. */
     FRAME_OPEN,  /* digest, clock, flags; with OPEN_ABANDONED also channel and aux, as in FAIL */
     FRAME_FAIL,  /* channel: outcome; aux: culprit; clock: 0 for the sender's latest OPEN */
-    FRAME_CHUNK, /* clock, channel; digest: bytes in the whole stream */
+    FRAME_CHUNK, /* clock, channel; digest: bytes in the whole stream; flags; aux: a ticket */
     FRAME_ACK,   /* clock, channel; digest: chunks read so far */
     /* Messages. `aux` is the sender's number for the transfer. */
     FRAME_OFFER, /* key: tag; digest: dtype; clock: bytes; flags: OFFER_INLINE */
@@ -26,6 +26,11 @@ typedef enum {
 } FrameKind;
 
 enum { OPEN_DISAGREE = 1, OPEN_NO_PAYLOAD = 2, OPEN_ABANDONED = 4, OFFER_INLINE = 1 };
+enum {
+    CHUNK_LENT = 1,         /* the payload is a Reference into the sender's array */
+    CHUNK_WANTS_ANSWER = 2, /* where the reader may write its result */
+    CHUNK_ANSWERED = 4,     /* no payload: it has been written there */
+};
 
 typedef union {
     struct {
@@ -89,6 +94,7 @@ struct Context {
 
 typedef struct {
     Link *link;
+    uint64_t process;
     int window; /* chunks */
     bool lost;
     int64_t credit, credit_owed;
@@ -127,7 +133,7 @@ struct Engine {
     void *spare_entry, *spare_parcel;
     char *scratch[2];
     const char **inputs; /* room for a pointer per rank */
-    char **outputs;
+    bool *inputs_partial;
 
     Mailbox *service;
     List notices, failures;
@@ -138,6 +144,8 @@ struct Engine {
     enum { THREAD_WORKING, THREAD_NAPPING, THREAD_ASLEEP } thread_state;
     uint64_t calls; /* entries by callers, from which the thread tells that they are active */
     bool handed_off, yields_to_waiters;
+    Link *polled;     /* a link that only polling moves, if there is one */
+    int64_t stirred_at; /* when the thread last had work, or was handed some */
     _Atomic int64_t next_deadline;
 };
 
@@ -173,8 +181,19 @@ void collective_complete(Engine *, Op *);
 void collectives_review(Engine *, Entry *);
 void collectives_drop(Engine *, Entry *);
 
+static inline int wrapped(const Context *context, int64_t member)
+{
+    return member < 0 ? member + context->size
+                      : member >= context->size ? member - context->size : member;
+}
+
+/* riding.c */
+int64_t riding_total(const Engine *, const Op *); /* for all ranks; -1 if it is too large to ride */
+int64_t riding_bytes(Engine *, const Op *, int ranks); /* of this rank and those above it */
+void riding_write(const Op *, char *to, int64_t bytes);
+void riding_finish(Engine *, Op *);
+
 /* execute.c */
-void shortcut_finish(Engine *, Op *, const char **contributions);
 void run_start(Engine *, Op *);
 void run_frame(Engine *, Op *, Parcel *);
 void run_advance(Engine *, Op *);

@@ -70,6 +70,11 @@ INTEGER_LOOPS(32)
 INTEGER_LOOPS(64)
 FLOAT_LOOPS(float)
 FLOAT_LOOPS(double)
+COMBINE(sum_bfloat16, uint32_t, sum_of_bfloat16_pairs(a, b))
+#if defined(HAS_F16C)
+COMBINE(sum_float16, __m128i,
+        _mm256_cvtps_ph(_mm256_cvtph_ps(a) + _mm256_cvtph_ps(b), _MM_FROUND_TO_NEAREST_INT))
+#endif
 
 TARGET static void NAMED(widen_bfloat16)(const Half *from, int64_t count, float *to)
 {
@@ -117,7 +122,7 @@ static const Kernels NAMED(kernels) = {
     .divide_double = NAMED(divide_double),
     .copy = NAMED(copy),
     .float16 = FLOAT16_CONVERSION,
-    .bfloat16 = {NAMED(widen_bfloat16), NAMED(narrow_bfloat16)},
+    .bfloat16 = {NAMED(widen_bfloat16), NAMED(narrow_bfloat16), NAMED(sum_bfloat16)},
 };
 
 #undef NAMED

@@ -11,6 +11,7 @@
 #define INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
+#define SUM_BYTES 16
 #define TILE_BYTES 4096 /* partial results stay in the first-level cache */
 
 typedef uint16_t Half __attribute__((aligned(1), may_alias));
@@ -23,6 +24,7 @@ typedef void Divide(char *data, int64_t bytes, int divisor);
 typedef struct {
     void (*widen)(const Half *from, int64_t count, float *to);
     void (*narrow)(const float *from, int64_t count, Half *to);
+    Combine *sum; /* of two, all in one pass, for a multiple of SUM_BYTES; or NULL */
 } Conversion;
 
 typedef struct {
@@ -81,6 +83,19 @@ static void narrow_float16(const float *from, int64_t count, Half *to)
     }
 }
 
+/* The sum of two bfloat16s is a NaN only with its low bits clear, which rounding leaves alone. */
+static inline uint32_t rounded_sum(uint32_t left, uint32_t right)
+{
+    uint32_t bits = bits_of_float(float_from_bits(left) + float_from_bits(right));
+    return bits + 0x7fff + (bits >> 16 & 1);
+}
+
+static inline uint32_t sum_of_bfloat16_pairs(uint32_t a, uint32_t b)
+{
+    uint32_t high = 0xffff0000;
+    return (rounded_sum(a & high, b & high) & high) | rounded_sum(a << 16, b << 16) >> 16;
+}
+
 static void copy_portable(char *to, const char *from, int64_t bytes) { memcpy(to, from, bytes); }
 
 #define NAMED(name) name##_portable
@@ -132,9 +147,25 @@ static void copy_avx2(char *to, const char *from, int64_t bytes)
     copy_line(to + last, from + last);
 }
 
+__attribute__((target("avx2")))
+static void stream_avx2(char *to, const char *from, int64_t bytes)
+{
+    int64_t last = bytes - CACHE_LINE, at = CACHE_LINE - (uintptr_t)to % CACHE_LINE;
+    memcpy(to, from, at);
+    for (; at <= last; at += CACHE_LINE)
+        for (int half = 0; half < CACHE_LINE; half += 32)
+            _mm256_stream_si256((void *)(to + at + half),
+                                _mm256_loadu_si256((const void *)(from + at + half)));
+    memcpy(to + at, from + at, bytes - at);
+    _mm_sfence(); /* such stores are not otherwise ordered before the frame that tells of them */
+}
+
+static Combine sum_float16_avx2;
+
 #define NAMED(name) name##_avx2
-#define TARGET __attribute__((target("avx2")))
-#define FLOAT16_CONVERSION {widen_float16_f16c, narrow_float16_f16c}
+#define TARGET __attribute__((target("avx2,f16c")))
+#define FLOAT16_CONVERSION {widen_float16_f16c, narrow_float16_f16c, sum_float16_avx2}
+#define HAS_F16C
 #include "kernel_loops.h"
 #endif
 
@@ -163,42 +194,67 @@ const char *kernels_select(const char *name)
 
 void copy_many_bytes(char *to, const char *from, int64_t bytes) { kernels->copy(to, from, bytes); }
 
+void copy_past_cache(char *to, const char *from, int64_t bytes)
+{
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
+    if (kernels == &kernels_avx2 && bytes >= 4 * TILE_BYTES) {
+        stream_avx2(to, from, bytes);
+        return;
+    }
+#endif
+    copy_bytes(to, from, bytes);
+}
+
 bool reduction_defined(Element element, Reduction reduction)
 {
     return kernels->combine[element][reduction] != NULL;
 }
 
-static void reduce_halves(const Conversion *conversion, Reduction reduction,
-                          const char *const *inputs, int count, int64_t bytes, char *out)
+/* From byte `start` on. */
+static void reduce_halves(const Conversion *conversion, const Fold *fold, const char *const *inputs,
+                          int count, int64_t start, int64_t bytes, char *out)
 {
-    Combine *combine = kernels->combine[ELEMENT_FLOAT32][reduction];
+    Combine *combine = kernels->combine[ELEMENT_FLOAT32][fold->reduction];
     _Alignas(CACHE_LINE) float total[TILE_BYTES / 2], next[TILE_BYTES / 2];
-    for (int64_t at = 0; at < bytes; at += TILE_BYTES) {
+    for (int64_t at = start; at < bytes; at += TILE_BYTES) {
         int64_t items = smaller(TILE_BYTES, bytes - at) / 2;
-        conversion->widen((const Half *)(inputs[0] + at), items, total);
-        for (int i = 1; i < count; i++) {
-            conversion->widen((const Half *)(inputs[i] + at), items, next);
-            combine((char *)total, (char *)next, items * 4, (char *)total, NULL);
+        const char *so_far = NULL;
+        for (int i = 0; i < count; i++) {
+            const char *term = (char *)(i ? next : total);
+            if (fold->is_partial && fold->is_partial[i])
+                term = inputs[i] + 2 * at;
+            else
+                conversion->widen((const Half *)(inputs[i] + at), items, (float *)term);
+            if (i)
+                combine(so_far, term, items * 4, (char *)total, NULL);
+            so_far = i ? (char *)total : term;
         }
-        if (reduction == REDUCE_AVG)
-            kernels->divide_float((char *)total, items * 4, count);
-        conversion->narrow(total, items, (Half *)(out + at));
+        if (so_far != (char *)total)
+            memcpy(total, so_far, items * 4);
+        if (fold->terms > 1 && fold->reduction == REDUCE_AVG)
+            kernels->divide_float((char *)total, items * 4, fold->terms);
+        if (fold->terms)
+            conversion->narrow(total, items, (Half *)(out + at));
+        else
+            memcpy(out + 2 * at, total, items * 4);
     }
 }
 
-static void reduce_tiles(Element element, Reduction reduction, const char *const *inputs,
-                         int count, int64_t bytes, char *out)
+static void reduce_tiles(const Fold *fold, const char *const *inputs, int count, int64_t bytes,
+                         char *out)
 {
-    Combine *combine = kernels->combine[element][reduction];
-    bool single = element == ELEMENT_FLOAT32 || element == ELEMENT_COMPLEX64;
+    Combine *combine = kernels->combine[fold->element][fold->reduction];
+    bool single = fold->element == ELEMENT_FLOAT32 || fold->element == ELEMENT_COMPLEX64;
     _Alignas(CACHE_LINE) char partial[TILE_BYTES];
     for (int64_t at = 0; at < bytes; at += TILE_BYTES) {
         int64_t length = smaller(TILE_BYTES, bytes - at);
+        if (count == 1 && out != inputs[0])
+            memcpy(out + at, inputs[0] + at, length);
         for (int i = 1; i < count; i++)
             combine(i == 1 ? inputs[0] + at : partial, inputs[i] + at, length,
                     i == count - 1 ? out + at : partial, NULL);
-        if (reduction == REDUCE_AVG)
-            (single ? kernels->divide_float : kernels->divide_double)(out + at, length, count);
+        if (fold->terms > 1 && fold->reduction == REDUCE_AVG)
+            (single ? kernels->divide_float : kernels->divide_double)(out + at, length, fold->terms);
     }
 }
 
@@ -214,21 +270,24 @@ static void combine_two(Combine *combine, const char *const *inputs, int64_t byt
             copy ? copy + head : NULL);
 }
 
-void reduce(Element element, Reduction reduction, const char *const *inputs, int count,
-            int64_t bytes, char *out, char *copy)
+void reduce(const Fold *fold, const char *const *inputs, int count, int64_t bytes, char *out,
+            char *copy)
 {
-    if (count == 1) {
-        if (out != inputs[0])
-            copy_bytes(out, inputs[0], bytes);
-    } else if (element == ELEMENT_FLOAT16 || element == ELEMENT_BFLOAT16) {
-        reduce_halves(element == ELEMENT_FLOAT16 ? &kernels->float16 : &kernels->bfloat16,
-                      reduction, inputs, count, bytes, out);
-    } else if (count == 2 && reduction != REDUCE_AVG) {
-        combine_two(kernels->combine[element][reduction], inputs, bytes, out, copy);
+    int64_t done = 0;
+    if (is_half(fold->element) && fold->terms != 1) {
+        bool is_float16 = fold->element == ELEMENT_FLOAT16;
+        const Conversion *conversion = is_float16 ? &kernels->float16 : &kernels->bfloat16;
+        if (fold->terms == 2 && count == 2 && fold->reduction == REDUCE_SUM && conversion->sum) {
+            done = bytes / SUM_BYTES * SUM_BYTES;
+            combine_two(conversion->sum, inputs, done, out, copy);
+        }
+        reduce_halves(conversion, fold, inputs, count, done, bytes, out);
+    } else if (count == 2 && (fold->reduction != REDUCE_AVG || !fold->terms)) {
+        combine_two(kernels->combine[fold->element][fold->reduction], inputs, bytes, out, copy);
         return;
     } else {
-        reduce_tiles(element, reduction, inputs, count, bytes, out);
+        reduce_tiles(fold, inputs, count, bytes, out);
     }
     if (copy)
-        copy_bytes(copy, out, bytes);
+        copy_bytes(copy + done, out + done, bytes - done);
 }

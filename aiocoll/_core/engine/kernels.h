@@ -36,7 +36,34 @@ static inline void copy_bytes(char *to, const char *from, int64_t bytes)
         copy_many_bytes(to, from, bytes);
 }
 
-/* Folds `count` inputs from left to right. `out` may be one of them. `copy` is NULL, or a second
-   place for the result that is none of them. No pointer need be aligned. */
-void reduce(Element, Reduction, const char *const *inputs, int count, int64_t bytes, char *out,
+/* For a target that this core neither has in its cache nor will read: it is not fetched first. */
+void copy_past_cache(char *to, const char *from, int64_t bytes);
+
+static inline bool is_half(Element element)
+{
+    return element == ELEMENT_FLOAT16 || element == ELEMENT_BFLOAT16;
+}
+
+/* A partial result is not yet divided, and one of 16-bit floats is in float32. */
+static inline bool partials_differ(Element element, Reduction reduction)
+{
+    return is_half(element) || reduction == REDUCE_AVG;
+}
+
+static inline int64_t partial_bytes(Element element, int64_t bytes)
+{
+    return is_half(element) ? 2 * bytes : bytes;
+}
+
+typedef struct {
+    Element element;
+    Reduction reduction;
+    int terms;              /* that the result covers; or 0 to leave it partial */
+    const bool *is_partial; /* for each input; NULL if none is */
+} Fold;
+
+/* Folds `count` inputs from left to right. `bytes` is the size of a finished result. `out` and
+   `copy`, which is NULL or a second place for it, may each be one of the inputs. No pointer need be
+   aligned. */
+void reduce(const Fold *, const char *const *inputs, int count, int64_t bytes, char *out,
             char *copy);

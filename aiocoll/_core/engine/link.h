@@ -39,7 +39,9 @@ struct Link {
     /* Called after the progress thread has worked: committed frames must leave unattended. */
     void (*flush)(Link *);
 
-    int descriptor; /* -1: whoever feeds the link drives the engine too */
+    int descriptor; /* -1: it needs polling, or whoever feeds it drives the engine too */
     size_t frame_bytes;  /* the largest payload */
     size_t window_bytes; /* how far one stream may run ahead of its reader */
+    bool needs_polling, busy; /* busy: frames are under way, which only `receive` moves on */
+    bool room_is_cold; /* what `reserve` gave last is in another core's cache, and not in this one's */
 };

@@ -42,6 +42,8 @@ Op *op_new(OpKind kind, Context *context, int64_t started)
     op->peer = op->culprit = ANY_RANK;
     op->views = NULL;
     op->plan = NULL;
+    op->element = ELEMENT_OPAQUE;
+    op->reduction = REDUCE_SUM;
     op->view_count = op->verb = op->name_bytes = op->turn = 0;
     op->owner = NULL;
     op->outcome = OUTCOME_SUCCESS;

@@ -16,6 +16,8 @@
 #define NAP MILLISECOND
 #define SPIN_BEFORE_YIELDING (20 * MICROSECOND)
 #define THREAD_PATIENCE (100 * MICROSECOND) /* for the next chunk of a running transfer */
+#define SHORTEST_POLL (20 * MICROSECOND)
+#define IDLE_POLL (20 * MILLISECOND) /* only other ranks' questions and goodbyes can arrive */
 #define THREAD_SHIFT (250 * MICROSECOND)    /* between looks at descriptors and deadlines */
 
 void engine_lock(Engine *engine)
@@ -59,6 +61,11 @@ static inline bool has_local_work(const Engine *engine)
     return !list_empty(&engine->ready) || queue_link_has_incoming(engine->loopback);
 }
 
+static inline bool must_poll(const Engine *engine)
+{
+    return engine->polled && (engine->polled->busy || engine_in_flight(engine) > 0);
+}
+
 void caller_enter(Engine *engine)
 {
     engine_lock(engine);
@@ -70,7 +77,7 @@ void caller_leave(Engine *engine)
 {
     if (!list_empty(&engine->closing))
         contexts_advance_closing(engine);
-    if (engine->thread_state == THREAD_ASLEEP && has_local_work(engine))
+    if (engine->thread_state == THREAD_ASLEEP && (has_local_work(engine) || must_poll(engine)))
         kick(engine);
     engine_unlock(engine);
 }
@@ -80,6 +87,7 @@ void engine_hand_off(Engine *engine, bool caller_sleeps)
     engine_lock(engine);
     engine->handed_off = true;
     engine->yields_to_waiters = caller_sleeps;
+    engine->stirred_at = engine->polled ? clock_now() : 0;
     if (engine->thread_state == THREAD_NAPPING)
         kick(engine);
     engine_unlock(engine);
@@ -158,9 +166,11 @@ bool engine_drive(Engine *engine, Op *op, int64_t patience, int64_t until)
     return worked;
 }
 
-/* Spinning for a link that Python must poll would only keep that poller off the core. */
+/* Spinning for a network would only keep a computing caller, or Python's poller, off the core. */
 static int64_t thread_patience(const Engine *engine)
 {
+    if (engine->polled)
+        return engine->handed_off && engine->yields_to_waiters ? THREAD_PATIENCE : 0;
     for (int i = 0; i < engine->link_count; i++)
         if (engine->links[i]->descriptor < 0
             && engine->links[i] != queue_link_base(engine->loopback))
@@ -179,6 +189,7 @@ static int64_t shift(Engine *engine, uint64_t *calls_seen)
     bool callers_active = engine->calls != *calls_seen && !engine->handed_off;
     if (engine->attendants == 0 && worked) {
         engine->thread_state = THREAD_WORKING;
+        engine->stirred_at = now;
         return 0;
     }
     *calls_seen = engine->calls;
@@ -188,10 +199,17 @@ static int64_t shift(Engine *engine, uint64_t *calls_seen)
     }
     for (int i = 0; i < engine->link_count; i++)
         engine->links[i]->arm(engine->links[i]);
-    if (pass(engine, NULL))
+    if (pass(engine, NULL)) {
+        engine->stirred_at = now;
         return 0;
+    }
+    if (must_poll(engine)) { /* the longer it has been quiet, the longer it is likely to stay so */
+        engine->thread_state = THREAD_NAPPING;
+        return smaller(larger((now - engine->stirred_at) / 4, SHORTEST_POLL), NAP);
+    }
     engine->thread_state = THREAD_ASLEEP;
-    return larger(engine->next_deadline - clock_now(), 0);
+    int64_t rest = larger(engine->next_deadline - clock_now(), 0);
+    return engine->polled ? smaller(rest, IDLE_POLL) : rest;
 }
 
 static void *progress_thread(void *argument)

@@ -68,7 +68,12 @@ void send_advance(Engine *engine, Op *op)
     char *room = frame_reserve(engine, rank, bytes, op);
     if (!room)
         return;
-    read_next(op, room, bytes);
+    if (engine->peers[rank].link->room_is_cold && !op->views->scattered) {
+        copy_past_cache(room, op->views->data + op->send.sent, bytes);
+        op->send.sent += bytes;
+    } else {
+        read_next(op, room, bytes);
+    }
     Header header = transfer_header(op, FRAME_PIECE);
     frame_commit(engine, rank, &header, bytes);
     if (op->send.sent == op->views->bytes)

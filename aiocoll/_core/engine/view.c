@@ -66,6 +66,8 @@ void view_free(View *view)
 char *allocate_payload(int64_t bytes)
 {
     void *memory;
+    if (bytes < 1024) /* too small to hold an array apart from its pickle; and malloc is faster */
+        return malloc(larger(bytes, 1));
     bool huge = bytes >= 2 * HUGE_PAGE;
     if (posix_memalign(&memory, huge ? HUGE_PAGE : CACHE_LINE, larger(bytes, 1)))
         return NULL;

@@ -1,0 +1,198 @@
+/* One chunk of one step: where its inputs are, where its result goes, and how it gets there. */
+#include "run.h"
+
+typedef struct {
+    Op *op;
+    Run *run;
+    const Step *step;
+    const StepState *state;
+    const Port *ports;
+    PortState *streams;
+    int input_count, port_count;
+    int64_t bytes;
+} Chunk;
+
+static inline bool is_partial(const Chunk *chunk, int port)
+{
+    return chunk->run->keeps_partials && chunk->ports[port].flags & PORT_PARTIAL;
+}
+
+static inline int64_t bytes_at(const Chunk *chunk, int port)
+{
+    if (chunk->streams[port].flags)
+        return chunk->streams[port].flags & CHUNK_LENT ? sizeof(Reference) : 0;
+    return is_partial(chunk, port) ? partial_bytes(chunk->op->element, chunk->bytes) : chunk->bytes;
+}
+
+static inline int64_t offset_at(const Chunk *chunk, int port)
+{
+    return chunk->streams[port].offset + chunk->state->done;
+}
+
+static inline const View *local_view(const Chunk *chunk, int port)
+{
+    return port < 0 ? NULL : view_at(chunk->op, chunk->ports[port].index);
+}
+
+static inline char *address_at(const Chunk *chunk, int port)
+{
+    return local_view(chunk, port)->data + offset_at(chunk, port);
+}
+
+/* The input that the reader of this output has lent, and wants overwritten; or -1. */
+static int input_to_answer(const Chunk *chunk, int output)
+{
+    for (int i = 0; i < chunk->input_count; i++)
+        if (chunk->ports[i].peer == chunk->ports[output].peer)
+            return next_chunk(&chunk->streams[i])->header.flags & CHUNK_WANTS_ANSWER ? i : -1;
+    return -1;
+}
+
+static uint8_t choose_way(const Chunk *chunk, int output)
+{
+    if (is_partial(chunk, output))
+        return 0;
+    if (input_to_answer(chunk, output) >= 0)
+        return CHUNK_ANSWERED;
+    if (!chunk->streams[output].may_lend)
+        return 0;
+    int lent = chunk->state->lent;
+    const Loan *loan = &chunk->run->loans[chunk->ports[lent].index];
+    const char *start = address_at(chunk, lent);
+    if (start < loan->low || start + chunk->bytes > loan->high || !chunk->bytes)
+        return 0;
+    return CHUNK_LENT | (chunk->ports[output].flags & PORT_ANSWERED ? CHUNK_WANTS_ANSWER : 0);
+}
+
+/* False if a lender has taken its array back. */
+static bool find_inputs(Engine *engine, const Chunk *chunk)
+{
+    bool found = true;
+    for (int i = 0; i < chunk->input_count; i++) {
+        PortState *stream = &chunk->streams[i];
+        engine->inputs_partial[i] = is_partial(chunk, i);
+        if (chunk->ports[i].peer == LOCAL)
+            continue;
+        const Parcel *parcel = next_chunk(stream);
+        engine->inputs[i] = parcel->payload;
+        if (parcel->header.flags & CHUNK_ANSWERED) {
+            engine->inputs[i] = address_at(chunk, chunk->state->target);
+        } else if (parcel->header.flags & CHUNK_LENT) {
+            Reference reference;
+            memcpy(&reference, parcel->payload, sizeof reference);
+            engine->inputs[i] = visit_begin(&stream->visit, reference, parcel->header.aux);
+            found &= engine->inputs[i] != NULL;
+            stream->has_lent = true;
+        }
+    }
+    return found;
+}
+
+typedef struct {
+    char *address;
+    bool is_cold; /* in another core's cache, or in none, and not soon read from this one */
+} Place;
+
+/* Makes the result once, in place where it can be, and copies it to the other outputs. */
+static void compute(Engine *engine, const Chunk *chunk)
+{
+    Op *op = chunk->op;
+    const StepState *state = chunk->state;
+    const View *source = local_view(chunk, state->source);
+    const View *target = local_view(chunk, state->target);
+    int64_t bytes = chunk->bytes;
+    bool only_copies = chunk->input_count == 1 && chunk->step->terms == 1;
+    char *partial = NULL;
+    Place places[chunk->port_count];
+    int count = 0;
+    if (target && !target->scattered)
+        places[count++] = (Place){address_at(chunk, state->target), chunk->run->exceeds_cache};
+    for (int i = chunk->input_count; i < chunk->port_count; i++) {
+        const PortState *stream = &chunk->streams[i];
+        if (chunk->ports[i].peer == LOCAL || stream->flags & CHUNK_LENT)
+            continue;
+        if (is_partial(chunk, i))
+            partial = stream->room;
+        else if (stream->flags & CHUNK_ANSWERED)
+            places[count++] = (Place){(char *)engine->inputs[input_to_answer(chunk, i)], false};
+        else
+            places[count++] = (Place){stream->room, stream->room_is_cold};
+    }
+    if (target && target->scattered && !count && !only_copies)
+        places[count++] = (Place){engine->scratch[1], false};
+
+    Fold fold = {op->element, op->reduction, chunk->step->terms, engine->inputs_partial};
+    if (source) {
+        char *scratch = only_copies && count ? places[0].address : engine->scratch[0];
+        engine->inputs[state->source] =
+            readable(source, offset_at(chunk, state->source), bytes, scratch);
+    }
+
+    const char *result = engine->inputs[0];
+    int filled = 0;
+    if (partial) {
+        reduce(&(Fold){fold.element, fold.reduction, 0, fold.is_partial}, engine->inputs,
+               chunk->input_count, bytes, partial, NULL);
+        fold.is_partial = &(bool){true};
+        if (count)
+            reduce(&fold, &(const char *){partial}, 1, bytes, places[filled++].address, NULL);
+        result = count ? places[0].address : NULL;
+    } else if (!only_copies) {
+        filled = smaller(count, 2);
+        reduce(&fold, engine->inputs, chunk->input_count, bytes, places[0].address,
+               count > 1 ? places[1].address : NULL);
+        result = places[0].address;
+    }
+    for (Place *place = places + filled; place < places + count; place++)
+        if (place->address != result)
+            (place->is_cold ? copy_past_cache : copy_bytes)(place->address, result, bytes);
+    if (target && target->scattered)
+        view_write(target, offset_at(chunk, state->target), bytes, result);
+}
+
+static void send_output(Engine *engine, const Chunk *chunk, int output)
+{
+    const Op *op = chunk->op;
+    PortState *stream = &chunk->streams[output];
+    Header header = {.kind = FRAME_CHUNK, .flags = stream->flags,
+                     .channel = chunk->ports[output].index, .context = op->context->node.key,
+                     .key = op->key, .digest = chunk->state->bytes, .clock = op->clock};
+    if (stream->flags & CHUNK_LENT) {
+        const Loan *loan = &chunk->run->loans[chunk->ports[chunk->state->lent].index];
+        Reference reference = loan_refer(loan, address_at(chunk, chunk->state->lent));
+        memcpy(stream->room, &reference, sizeof reference);
+        header.aux = loan->ticket;
+        stream->has_lent = true;
+    }
+    frame_commit(engine, op->context->members[chunk->ports[output].peer], &header,
+                 bytes_at(chunk, output));
+}
+
+bool chunk_move(Engine *engine, Op *op, int index, int64_t bytes)
+{
+    Run *run = op->collective.run;
+    const Step *step = &op->plan->steps[index];
+    Chunk chunk = {op, run, step, &run->steps[index], ports_of(op->plan) + step->first_port,
+                   run->ports + step->first_port, step->input_count,
+                   step->input_count + step->output_count, bytes};
+    for (int i = chunk.input_count; i < chunk.port_count; i++) {
+        if (chunk.ports[i].peer == LOCAL)
+            continue;
+        PortState *stream = &chunk.streams[i];
+        int peer = op->context->members[chunk.ports[i].peer];
+        stream->flags = choose_way(&chunk, i);
+        if (!(stream->room = frame_reserve(engine, peer, bytes_at(&chunk, i), op)))
+            return false;
+        stream->room_is_cold = engine->peers[peer].link->room_is_cold;
+    }
+
+    bool found = find_inputs(engine, &chunk);
+    if (found && bytes)
+        compute(engine, &chunk);
+    for (int i = 0; i < chunk.input_count; i++)
+        visit_end(&chunk.streams[i].visit);
+    for (int i = chunk.input_count; found && i < chunk.port_count; i++)
+        if (chunk.ports[i].peer != LOCAL)
+            send_output(engine, &chunk, i);
+    return found;
+}
