@@ -21,6 +21,8 @@ cdef extern from "mpi_link.h" nogil:
         uintptr_t communicator, byte
         int any_source, source_offset
         void *isend
+        void *irecv
+        void *mrecv
         void *improbe
         void *imrecv
         void *test
@@ -62,6 +64,7 @@ cdef class MpiLink:
         library = ctypes.CDLL(MPI.__file__)
         mpi.isend, mpi.test = function(library, "MPI_Isend"), function(library, "MPI_Test")
         mpi.improbe, mpi.imrecv = function(library, "MPI_Improbe"), function(library, "MPI_Imrecv")
+        mpi.irecv, mpi.mrecv = function(library, "MPI_Irecv"), function(library, "MPI_Mrecv")
         mpi.get_count = function(library, "MPI_Get_count")
         mpi.communicator, mpi.byte = communicator.handle, MPI.BYTE.handle
         mpi.any_source, mpi.source_offset = MPI.ANY_SOURCE, source_offset()

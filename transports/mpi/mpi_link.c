@@ -1,6 +1,14 @@
+/* MPI sends a long message only once the receiver has cleared it. On a network that is the
+   bottleneck, that word queues behind the receiver's own data, and the two directions end up taking
+   turns. So while frames arrive slowly, long ones leave in pieces that are short enough to need no
+   clearing, after a message with their total. On a fast network that would only cost time. */
 #include "mpi_link.h"
 
-#define TAG 0
+enum { FRAMES, PIECES }; /* tags */
+#define PIECE_BYTES (63 * 1024) /* under Open MPI's eager limit for TCP */
+#define MOST_PIECES 8
+#define SLOW_NANOSECONDS_PER_BYTE 3
+#define MOST_VOTES 4
 #define SPARES 32
 /* Smaller buffers come from malloc. It would give larger ones back to the system, and then each
    costs its page faults again. */
@@ -8,8 +16,9 @@
 
 typedef struct {
     List in_queue;
-    Handle request;
-    size_t bytes; /* on the wire */
+    Handle requests[1 + MOST_PIECES];
+    int posted, finished;
+    uint32_t bytes; /* with the header */
     bool is_large;
     _Alignas(CACHE_LINE) char padding[CACHE_LINE + 16 - HEADER_BYTES]; /* as malloc aligns arrays */
     RawHeader header;
@@ -32,6 +41,8 @@ typedef struct {
     List active; /* routes with messages under way */
     List spares;
     int spare_count, size, listening_count;
+    int64_t arrived_at; /* of the last long frame */
+    int votes_for_pieces;
     atomic_bool has_failures;
     atomic_int error;
     Route routes[];
@@ -50,7 +61,8 @@ static Message *message_new(MpiLink *link, size_t bytes)
         size_t room = sizeof *message + (is_large ? larger(link->base.frame_bytes, bytes) : bytes);
         message = must_have(aligned_alloc(CACHE_LINE, (room + CACHE_LINE - 1) & -CACHE_LINE));
     }
-    message->request = 0;
+    memset(message->requests, 0, sizeof message->requests);
+    message->posted = message->finished = 0;
     message->bytes = bytes;
     message->is_large = is_large;
     return message;
@@ -98,11 +110,15 @@ static bool succeeds(MpiLink *link, Route *route, List *queue, int error)
 static Message *take_finished(MpiLink *link, Route *route, List *queue)
 {
     Message *message = LIST_FIRST(queue, Message, in_queue);
-    Status status;
-    int finished = 0;
-    int error = message ? link->mpi.test(&message->request, &finished, status) : 0;
-    if (!succeeds(link, route, queue, error) || !finished)
+    if (!message)
         return NULL;
+    for (; message->finished < message->posted; message->finished++) {
+        Status status;
+        int finished = 0;
+        int error = link->mpi.test(&message->requests[message->finished], &finished, status);
+        if (!succeeds(link, route, queue, error) || !finished)
+            return NULL;
+    }
     list_remove(&message->in_queue);
     return message;
 }
@@ -115,6 +131,16 @@ static void finish_sends(MpiLink *link, Route *route)
     }
 }
 
+static int post_pieces(const Mpi *mpi, Transfer *transfer, int peer, Message *message)
+{
+    int error = 0;
+    for (uint32_t at = 0; at < message->bytes && !error; at += PIECE_BYTES)
+        error = transfer((char *)&message->header + at, smaller(message->bytes - at, PIECE_BYTES),
+                         mpi->byte, peer, PIECES, mpi->communicator,
+                         &message->requests[message->posted++]);
+    return error;
+}
+
 static void post(MpiLink *link, Route *route, Message *message)
 {
     const Mpi *mpi = &link->mpi;
@@ -122,8 +148,14 @@ static void post(MpiLink *link, Route *route, Message *message)
         message_free(link, message);
         return;
     }
-    int error = mpi->isend(&message->header, message->bytes, mpi->byte, route - link->routes, TAG,
-                           mpi->communicator, &message->request);
+    int peer = route - link->routes;
+    bool in_pieces = link->votes_for_pieces > 0 && message->bytes > PIECE_BYTES
+                     && message->bytes <= MOST_PIECES * PIECE_BYTES;
+    int error = mpi->isend(in_pieces ? (void *)&message->bytes : &message->header,
+                           in_pieces ? sizeof message->bytes : message->bytes, mpi->byte, peer,
+                           FRAMES, mpi->communicator, &message->requests[message->posted++]);
+    if (in_pieces && !error)
+        error = post_pieces(mpi, mpi->isend, peer, message);
     if (succeeds(link, route, &route->departing, error)) {
         route->unsent_bytes += message->bytes + sizeof *message;
         enqueue(link, route, &route->departing, message);
@@ -173,17 +205,34 @@ static bool start_receiving(MpiLink *link)
     Status status;
     Handle found = 0;
     int is_found = 0, peer, bytes;
-    int error = mpi->improbe(mpi->any_source, TAG, mpi->communicator, &is_found, &found, status);
+    int error = mpi->improbe(mpi->any_source, FRAMES, mpi->communicator, &is_found, &found, status);
     if (!succeeds(link, NULL, NULL, error) || !is_found)
         return false;
     memcpy(&peer, (char *)status + mpi->source_offset, sizeof peer);
     mpi->get_count(status, mpi->byte, &bytes);
     Route *route = &link->routes[peer];
-    Message *message = message_new(link, bytes);
-    error = mpi->imrecv(&message->header, bytes, mpi->byte, &found, &message->request);
+    uint32_t total = bytes;
+    bool in_pieces = bytes == sizeof total;
+    if (in_pieces) /* so short a message is here already */
+        error = mpi->mrecv(&total, bytes, mpi->byte, &found, status);
+    Message *message = message_new(link, total);
+    if (!in_pieces)
+        error = mpi->imrecv(&message->header, bytes, mpi->byte, &found,
+                            &message->requests[message->posted++]);
+    else if (!error)
+        error = post_pieces(mpi, mpi->irecv, peer, message);
     if (succeeds(link, route, &route->arriving, error) && route->listening && !route->has_gap)
         enqueue(link, route, &route->arriving, message);
     return true;
+}
+
+static void vote(MpiLink *link, size_t bytes)
+{
+    int64_t now = clock_now();
+    bool is_slow = now - link->arrived_at > (int64_t)bytes * SLOW_NANOSECONDS_PER_BYTE;
+    int votes = link->votes_for_pieces + (is_slow ? 1 : -1);
+    link->votes_for_pieces = larger(-MOST_VOTES, smaller(votes, MOST_VOTES));
+    link->arrived_at = now;
 }
 
 static bool take_arrival(MpiLink *link, Frame *frame)
@@ -198,6 +247,8 @@ static bool take_arrival(MpiLink *link, Frame *frame)
             stop_sending(link, route); /* it is waiting to free its communicator */
             return report_lost(link, route, frame);
         }
+        if (message->bytes > PIECE_BYTES)
+            vote(link, message->bytes);
         frame->header = message->header;
         frame->peer = route - link->routes;
         frame->lost = false;

@@ -8,8 +8,11 @@
 
 typedef uintptr_t Handle;
 
+typedef int Transfer(void *, int, Handle, int, int, Handle, Handle *);
+
 typedef struct {
-    int (*isend)(const void *, int, Handle, int, int, Handle, Handle *);
+    Transfer *isend, *irecv;
+    int (*mrecv)(void *, int, Handle, Handle *, void *);
     int (*improbe)(int, int, Handle, int *, Handle *, void *);
     int (*imrecv)(void *, int, Handle, Handle *, Handle *);
     int (*test)(Handle *, int *, void *);

@@ -276,10 +276,12 @@ static void accept_offer(Engine *engine, Parcel *parcel)
 
 static void accept_piece(Engine *engine, Message *message, const Parcel *piece)
 {
-    if (message->heap)
-        copy_bytes(message->heap + message->received, piece->payload, piece->bytes);
+    const View *view = message->heap ? NULL : message->receiver->views;
+    if (view && view->scattered)
+        view_write(view, message->received, piece->bytes, piece->payload);
     else
-        view_write(message->receiver->views, message->received, piece->bytes, piece->payload);
+        (message->bytes >= engine->settings.uncached_bytes ? copy_past_cache : copy_bytes)(
+            (view ? view->data : message->heap) + message->received, piece->payload, piece->bytes);
     message->received += piece->bytes;
     if (message->received < message->bytes)
         return;
