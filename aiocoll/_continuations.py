@@ -3,23 +3,26 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import inspect
 import logging
 import os
+import sys
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from aiocoll._core.native import Work
-from aiocoll._promises import Ending, Latch, Promise
+from aiocoll._errors import GroupClosedError
+from aiocoll._promises import Ending, Promise
 
 T = TypeVar("T")
 _Setting = Callable[[], contextlib.AbstractContextManager[Any]]
 
 _logger = logging.getLogger("aiocoll")
 _MAX_THREADS = 256  # Made as needed. Far more than the cores, as a function may block on a peer.
-_tasks: set[asyncio.Task[Any]] = set()  # A loop holds its tasks only weakly.
+_NEVER = 1e9
 
 
 def _new_pool() -> None:
@@ -51,8 +54,9 @@ class _Stage(Ending):
             )
         self.setting: _Setting = source._setting()
         self.source: Work[Any] | None = source
+        self.process = os.getpid()
         self._function = function
-        self._context = contextvars.copy_context()
+        self.context = contextvars.copy_context()
 
     def dispatch(self) -> None:
         if self.on_loop:
@@ -68,7 +72,7 @@ class _Stage(Ending):
     def _in_pool(self, job: Callable[[], Any]) -> None:
         def run() -> None:
             try:
-                self._resolve(self._context.run(job))
+                self._resolve(self.context.run(job))
             except BaseException as error:
                 self.end(error=error)
 
@@ -86,8 +90,8 @@ class _Stage(Ending):
         return await self._function(self._take_argument())
 
     def _start_task(self, job: Callable[[], Awaitable[Any]]) -> None:
-        loop = self.loop
-        assert loop is not None
+        assert self.loop is not None
+        self.on_loop = True
 
         async def run() -> None:
             try:
@@ -95,28 +99,24 @@ class _Stage(Ending):
             except Exception as error:
                 self.end(error=error)
 
-        def finished(task: asyncio.Task[None]) -> None:
-            _tasks.discard(task)
-            if task.cancelled():
-                self.end(error=asyncio.CancelledError(f"then({self.name}) was cancelled"))
-            elif task.exception() is not None:
-                self.end(error=task.exception())
+        with contextlib.suppress(RuntimeError):  # The loop has closed, and drops the errand.
+            self.loop.call_soon_threadsafe(_Errand(self, run).start)
 
-        def start() -> None:
-            task = loop.create_task(run(), context=self._context.copy())
-            _tasks.add(task)
-            task.add_done_callback(finished)
+    def lose_loop(self) -> None:
+        closed = RuntimeError(f"then({self.name}) cannot finish: its event loop has closed")
+        # Not here, where each failure of a long chain would call the next.
+        self._in_pool(lambda: self.end(error=closed))
 
-        try:
-            loop.call_soon_threadsafe(start)
-        except RuntimeError:
-            closed = RuntimeError(f"then({self.name}) cannot run: its event loop has closed")
-            # Not here, where each failure of a long chain would call the next.
-            self._in_pool(lambda: self.end(error=closed))
+    def end_with(self, task: "asyncio.Task[None]") -> None:
+        if task.cancelled():
+            self.end(error=asyncio.CancelledError(f"then({self.name}) was cancelled"))
+        elif task.exception() is not None:
+            self.end(error=task.exception())
 
     def _resolve(self, value: Any) -> None:
         if isinstance(value, Work):
-            value._follow(lambda: self._in_pool(value.result))
+            self.source, self.on_loop = value, False
+            value._follow(lambda: self._in_pool(self._take_argument))
         elif not inspect.iscoroutine(value):
             self.end(value)
         elif self.loop is not None:  # From a lambda, say.
@@ -124,6 +124,31 @@ class _Stage(Ending):
         else:
             value.close()
             raise RuntimeError(f"then({self.name}) gave a coroutine, but had no running event loop")
+
+
+class _Errand:
+    """A stage's task. Only the loop holds this, and a loop that closes just lets go of it."""
+
+    def __init__(self, stage: _Stage, run: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._stage, self._run = stage, run
+        self._is_done = False
+
+    def start(self) -> None:
+        loop = asyncio.get_running_loop()
+        # A loop holds its timers, but its tasks only weakly.
+        self._task = loop.create_task(self._run(), context=self._stage.context.copy())
+        self._timer = weakref.ref(loop.call_later(_NEVER, lambda: self))
+        self._task.add_done_callback(functools.partial(_Errand._finish, weakref.proxy(self)))
+
+    def _finish(self, task: "asyncio.Task[None]") -> None:
+        self._is_done = True
+        self._stage.end_with(task)
+        if (timer := self._timer()) is not None:
+            timer.cancel()
+
+    def __del__(self) -> None:
+        if not self._is_done and not sys.is_finalizing():
+            self._stage.lose_loop()
 
 
 def _report_if_unseen(stage: _Stage) -> None:
@@ -148,7 +173,12 @@ class Continuation(Promise[T]):
     def _setting(self) -> _Setting:
         return self._ending.setting
 
-    def _block_on(self, latch: Latch, timeout: float | None) -> None:
+    def _demand(self) -> Ending:
+        if self._ending.process != os.getpid() and not self._is_over():
+            raise GroupClosedError(f"{self._describe()} runs only in this forked process's parent")
+        return super()._demand()
+
+    def _check_blocking(self) -> None:
         loop = asyncio._get_running_loop()
         link: Work[Any] | None = self
         while loop is not None and isinstance(link, Continuation) and not link._is_over():
@@ -157,7 +187,6 @@ class Continuation(Promise[T]):
                     f"{link._describe()} must run on the loop that this wait would block; await it"
                 )
             link = link._ending.source
-        super()._block_on(latch, timeout)
 
     def cancel(self, msg: object = None) -> bool:
         """Withdraws the receive that the chain begins with, unless a function has its message."""

@@ -55,8 +55,8 @@ class Latch:
         finally:
             self.forget(wake)
 
-    def block(self, seconds: float) -> bool:
-        """False if the time ran out."""
+    def block(self, seconds: float, check: Callable[[], None] = lambda: None) -> bool:
+        """False if the time ran out. `check` is called now and then, and may raise."""
         if self.is_open:
             return True
         deadline, gate = time.monotonic() + seconds, threading.Lock()
@@ -67,6 +67,7 @@ class Latch:
         self.when_open(gate.release)
         try:
             while not self.is_open and (left := deadline - time.monotonic()) > 0:
+                check()
                 gate.acquire(timeout=min(left, _SIGNAL_INTERVAL))
                 # Under asyncio.run, Ctrl-C raises nothing: it cancels the task that this blocks.
                 if task and task.cancelling() > cancel_requests:
@@ -149,9 +150,12 @@ class Promise(Work[T]):
     def _block_on(self, latch: Latch, timeout: float | None) -> None:
         seconds = math.inf if timeout is None else parse_duration(timeout) / 1e9
         with self._waiting():
-            opened = latch.block(seconds)
+            opened = latch.block(seconds, self._check_blocking)
         if not opened:
             raise self._timed_out(seconds)
+
+    def _check_blocking(self) -> None:
+        """Raises if a blocking wait on this thread could never end."""
 
     def _timed_out(self, seconds: float) -> Exception:
         return OperationTimeout(

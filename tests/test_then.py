@@ -139,10 +139,14 @@ async def test_blocking_the_loop_that_a_function_needs_is_refused(pair):
     async def on_loop(_result):
         return 5
 
-    chain = pair[0].send_object(None, None).then(on_loop).then(float)
-    with pytest.raises(RuntimeError, match="this wait would block"):
-        chain.wait()
-    assert await chain == 5.0
+    start = pair[0].send_object(None, None)
+    inner = start.then(on_loop)
+    functions = (on_loop, lambda x: on_loop(x), lambda _x: inner)
+    chains = [start.then(function).then(float) for function in functions]
+    for chain in chains:
+        with pytest.raises(RuntimeError, match="this wait would block"):
+            chain.wait(3)
+    assert await asyncio.gather(*chains) == [5.0] * 3
 
 
 def test_a_loop_that_has_closed_is_an_error(pair):
@@ -155,6 +159,47 @@ def test_a_loop_that_has_closed_is_an_error(pair):
     pair[1].send_object(None, 0).wait()
     with pytest.raises(RuntimeError, match="loop has closed"):
         chain.wait(20)
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("passes", [0, 5])
+def test_a_loop_that_closes_under_a_chain_ends_it(pair, passes):
+    async def on_loop(_result):
+        await asyncio.sleep(60)
+
+    async def start():
+        chain = pair[0].send_object(None, None).then(on_loop).then(on_loop)
+        for _ in range(passes):
+            await asyncio.sleep(0)
+        return [chain]
+
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda _loop, _context: None)  # A pending task is destroyed.
+    [chain] = loop.run_until_complete(start())
+    loop.close()
+    with pytest.raises(RuntimeError, match="loop has closed"):
+        chain.wait(3)
+    gc.collect()
+
+
+def test_a_forked_child_cannot_wait_for_its_parents_chain(job):
+    result = job(
+        """
+        world = aiocoll.init()
+        chain = world.recv_object(0, sync_op=False).then(str.upper)
+        if not os.fork():
+            try:
+                chain.wait(3)
+            except aiocoll.CommunicationError as error:
+                print(type(error).__name__, flush=True)
+            os._exit(0)
+        os.wait()
+        world.send_object("parent", 0)
+        print(chain.wait())
+        """,
+        launcher="python",
+    )
+    assert result.stdout.split() == ["GroupClosedError", "PARENT"]
 
 
 async def test_a_failure_that_nobody_waits_for_is_logged(pair, caplog):
