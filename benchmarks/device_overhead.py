@@ -1,7 +1,7 @@
 """The host time that aiocoll adds to an NCCL call. It needs no GPU: CuPy's place is taken by a
 binding that does nothing, and whose events have always happened.
 
-    aiocoll run -n 2 benchmarks/device_overhead.py
+    aiocoll run -n 2 benchmarks/device_overhead.py [ROUNDS]
 """
 
 import asyncio
@@ -14,7 +14,7 @@ import numpy as np
 
 import aiocoll
 
-ROUNDS = 31
+ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 31
 
 
 class Inert:

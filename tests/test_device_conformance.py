@@ -2,11 +2,14 @@
 
 import pytest
 
+from aiocoll.testing import conformance
 from aiocoll.testing.conformance import *  # noqa: F403
 
 pytestmark = pytest.mark.gpu
 # Without checks, only unnamed collectives change, and agreement and order are up to the caller.
 UNCHECKED = ("test_reductions", "test_moves", "test_uneven_arrays", "test_an_abort")
+# These crowd the matching, which staging shares. test_device_messages.py shuffles staged calls.
+CROWDS = ("test_names_match", "test_a_backlog")
 OPTIONS = {
     "nccl": {"transport": "nccl"},
     "unchecked": {"transport": "nccl", "check": False},
@@ -15,9 +18,11 @@ OPTIONS = {
 
 
 def pytest_generate_tests(metafunc):
-    modes = list(OPTIONS) if "place" in metafunc.fixturenames else ["nccl"]
-    if not metafunc.function.__name__.startswith(UNCHECKED):
-        modes = [mode for mode in modes if mode != "unchecked"]
+    name, modes = metafunc.function.__name__, ["nccl"]
+    if name.startswith(UNCHECKED):
+        modes.append("unchecked")
+    if "place" in metafunc.fixturenames and not name.startswith(CROWDS):
+        modes.append("staged")
     metafunc.parametrize("world_options", modes, indirect=True)
 
 
@@ -29,3 +34,8 @@ def place(cupy):
 @pytest.fixture
 def world_options(request, cupy):
     return OPTIONS[request.param]
+
+
+@pytest.mark.ranks(3)  # Its thousand operations are slow here, and two ranks would show no more.
+async def test_names_match_in_any_order(world, place):
+    await conformance.test_names_match_in_any_order(world, place)

@@ -20,4 +20,4 @@ def test_the_overlap_example(cupy):
 
 
 def test_the_overhead_benchmark_still_fits_the_seam():
-    assert run_on_two_ranks("benchmarks/device_overhead.py").count("µs a call") == 5
+    assert run_on_two_ranks("benchmarks/device_overhead.py", "1").count("µs a call") == 5

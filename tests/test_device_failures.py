@@ -10,8 +10,16 @@ from support import until
 
 import aiocoll
 from aiocoll import CommunicationError, OperationTimeout, PeerFailedError
+from aiocoll.testing import local_groups
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _little_patience(monkeypatch):
+    """With calls that these tests make hang for good."""
+    monkeypatch.setattr("aiocoll._device.conductor._STUCK_SECONDS", 0.2)
+    monkeypatch.setattr("aiocoll._device.lanes._KERNEL_EXIT_SECONDS", 0.2)
 
 
 @pytest.fixture
@@ -48,7 +56,7 @@ async def test_a_death_in_the_middle(world, cupy, simulation):
     assert (await world.sendrecv(cupy.ones(2), peer, cupy.zeros(2), peer)).get().all()
     async with await world.shrink() as survivors:
         assert (await survivors.all_reduce(cupy.ones(2))).get().tolist() == [2, 2]
-    assert not simulation.open_communicators() or simulation.calls("abort")
+    await until(lambda: simulation.calls("abort"))
 
 
 @pytest.mark.ranks(3)
@@ -108,15 +116,72 @@ async def test_a_fault_on_one_device_reaches_every_rank(world, cupy, simulation,
 
 
 @pytest.mark.ranks(2)
-async def test_a_failure_after_wait_is_not_lost(world, cupy, simulation, caplog):
+@pytest.mark.parametrize(
+    ("use_calc_stream", "logged"),
+    [
+        (False, "an operation failed after its call: all_reduce(float64[4] on the"),
+        (True, "operations with use_calc_stream=True may have given wrong results"),
+    ],
+)
+async def test_a_failure_after_wait_is_not_lost(
+    world, cupy, simulation, caplog, use_calc_stream, logged
+):
     x = await world.all_reduce(cupy.ones(4))
     with simulation.hold():
-        world.all_reduce(x, sync_op=True)
+        world.all_reduce(x, sync_op=True, use_calc_stream=use_calc_stream)
         await world.barrier()
         simulation.fail_nccl()
         await until(lambda: simulation.calls("abort"))
     await world.aclose()
-    assert "an operation failed after its call: all_reduce(float64[4] on the" in caplog.text
+    assert logged in caplog.text
+
+
+@pytest.mark.ranks(2)
+async def test_closing_after_a_cuda_error_frees_everything(world, cupy, simulation):
+    x = await world.all_reduce(cupy.ones(4))
+    simulation.hold()
+    work = world.all_reduce(x, use_calc_stream=True)
+    await world.barrier()
+    simulation.fail_cuda()
+    await world.aclose()
+    assert world._side.control._closed  # Or else the process would never end.
+    assert not simulation.open_communicators()
+    for _ in range(2):
+        with pytest.raises(CommunicationError, match=r"device of rank \d reported"):
+            work.synchronize()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("options", [{"transport": "shm"}])
+@pytest.mark.parametrize("verb", ["all_reduce", "send", "recv"])
+async def test_a_fault_in_staging_reaches_the_peer(world, cupy, simulation, verb):
+    x = cupy.ones(20_000)
+    if world.rank == 1:
+        simulation.fail_next("hostAlloc", cupy.cuda.runtime.CUDARuntimeError(2))
+    if verb == "all_reduce":
+        work = world.all_reduce(x)
+    else:
+        sends = (verb == "send") == (world.rank == 1)
+        work = (world.send if sends else world.recv)(x, 1 - world.rank)
+    with pytest.raises(CommunicationError, match="device of rank 1 reported"):
+        await asyncio.wait_for(work, 3)
+    assert (await world.all_reduce(cupy.ones(1))).get() == 2
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("options", [{"transport": "auto"}])
+async def test_host_arrays_need_no_nccl(world, cupy, simulation):
+    simulation.configure(nccl=False)
+    parts = [np.ones(1), np.ones(2)] if world.rank == 0 else None
+    assert len(await world.scatter_v(parts, 0)) == world.rank + 1
+
+
+def test_ranks_of_one_process_cannot_share_a_gpu(cupy, monkeypatch):
+    monkeypatch.setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+    with local_groups(2, transport="auto", device=0) as groups, groups[0].device:
+        for work in [group.all_reduce(cupy.ones(1)) for group in groups]:
+            with pytest.raises(CommunicationError, match="ranks 0, 1 use the same GPU"):
+                work.result()
 
 
 @pytest.mark.ranks(2)
@@ -128,6 +193,7 @@ async def test_an_abort_ends_what_is_on_the_device(world, cupy, simulation):
     await world.barrier()
     if gate:
         world.abort()
+        await until(lambda: simulation.calls("abort"))  # Until then, the kernel could finish.
         gate.release()
     with pytest.raises(aiocoll.GroupClosedError if gate else PeerFailedError):
         await work

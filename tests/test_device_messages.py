@@ -1,6 +1,8 @@
 import asyncio
 import contextlib
+import gc
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -136,3 +138,42 @@ async def test_names_groups_and_messages_in_any_order(world, cupy):
     ]
     await asyncio.gather(*(call(x, **o) for (call, o, _), x in zip(calls, arrays, strict=True)))
     assert [x.get()[-1] for x in arrays] == [answer for _, _, answer in calls]
+
+
+@pytest.mark.parametrize("length", [3, LARGE])
+async def test_a_sendrecv_that_ends_early_lets_go_of_its_input(world, cupy, length):
+    x = cupy.ones(length)
+    if world.rank == 0:
+        assert world.sendrecv(x, 1, cupy.zeros(1), 1).cancel()
+        x.fill(7)
+    await world.barrier()
+    if world.rank == 1:
+        assert ((await world.recv(x * 0, 0)).get() == 1).all()
+    assert (await world.all_reduce(x)).get()[0] == 8
+
+
+@pytest.mark.parametrize("options", [{}, {"sync_op": True}, {"use_calc_stream": True}], ids=str)
+async def test_arrays_are_freed_without_the_garbage_collector(world, cupy, options):
+    peer, arrays = 1 - world.rank, [cupy.ones(LARGE) for _ in range(5)]
+    references = list(map(weakref.ref, arrays))
+    gc.disable()
+    try:
+        world.sendrecv(arrays.pop(), peer, arrays.pop(), peer, **options).wait()
+        assert world.recv(arrays.pop(), peer, tag=1).cancel()
+        world.all_reduce(arrays.pop(), **options).wait()
+        world.all_gather_v(arrays.pop(), **options).wait()
+        await until(lambda: all(reference() is None for reference in references))
+    finally:
+        gc.enable()
+
+
+async def test_a_sendrecv_is_withdrawn_though_only_its_send_is_left(world, cupy):
+    x = cupy.ones(LARGE)
+    if world.rank == 0:
+        work = world.sendrecv(x, 1, cupy.zeros(LARGE), 1)
+        await until(lambda: work._ending._halves[0].over.is_open)
+        assert work.cancel() and work.cancelled()
+    else:
+        await world.send(x, 0)
+    await world.barrier()
+    assert (await world.recv(cupy.zeros(LARGE), 1 - world.rank)).get().all()

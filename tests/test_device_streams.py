@@ -189,6 +189,29 @@ async def test_a_chain_goes_from_the_device_to_the_host_and_back(world, cupy):
     assert await chain == (world.device.id, [18] * 3)
 
 
+@on_both_transports
+async def test_no_thread_touches_another_gpu(world, cupy, simulation, monkeypatch):
+    """Threads start on device 0, where either of these calls would make a context of 500 MB."""
+    runtime, touched = cupy.cuda.runtime, set()
+
+    def spy_on(name):
+        def call(*arguments):
+            result = original(*arguments)
+            touched.add(runtime.getDevice())
+            return result
+
+        original = getattr(runtime, name)
+        monkeypatch.setattr(runtime, name, call)
+
+    spy_on("setDevice")
+    spy_on("eventQuery")
+    await world.all_reduce(cupy.ones(3)).then(lambda x: x.get())
+    await world.barrier()
+    world.abort()
+    await world.aclose()
+    assert touched == {world.device.id}
+
+
 async def test_the_loop_runs_while_nccl_sets_itself_up(world, cupy, monkeypatch):
     construct, entered, may_go = cupy.cuda.nccl.NcclCommunicator, [], threading.Event()
 
@@ -301,3 +324,27 @@ async def test_an_uneven_result_waits_for_the_last_user_of_its_memory(
             gate.release()
         await work
     assert bool(found) == (sabotaged and world.rank == 0)
+
+
+@pytest.mark.parametrize("sabotaged", [False, True])
+@pytest.mark.parametrize("then", ["write", "receive again"])
+async def test_the_waits_around_a_withdrawal_are_needed(
+    world, cupy, simulation, monkeypatch, then, sabotaged
+):
+    if world.rank == 0:
+        await world.send(cupy.ones(20_000), 1)
+        return
+    out, elsewhere = cupy.zeros(20_000), cupy.cuda.Stream(non_blocking=True)
+    with simulation.collecting() as found, simulation.hold(world.stream):
+        work = world.recv(out, 0)
+        await until(lambda: work.source == 0)
+        if sabotaged:
+            skip_end_event(monkeypatch)
+        assert work.cancel()
+        if then == "write":
+            out.fill(5)
+        else:
+            with elsewhere:
+                work = world.recv(cupy.zeros(20_000), 0, use_calc_stream=True)
+    await world.aclose()
+    assert {each.kind for each in found} == ({"race"} if sabotaged else set())

@@ -80,7 +80,9 @@ def stand_in_for_torch(cupy):
 @pytest.fixture
 def torch(cupy, monkeypatch):
     if "simulation" not in sys.modules:
-        return pytest.importorskip("torch")
+        if not (real := pytest.importorskip("torch")).cuda.is_available():
+            pytest.skip("this torch has no CUDA")
+        return real
     monkeypatch.setitem(sys.modules, "torch", stand_in_for_torch(cupy))
     return sys.modules["torch"]
 
@@ -103,3 +105,14 @@ def test_tensors_use_torchs_stream_and_give_tensors(world, torch, dtype):
         assert gathered.tolist() == [[[3] * 3] * 2, [[6] * 3] * 2]
         parts = [torch.full((n,), 7, **kind) for n in (1, 2)] if world.rank == 0 else None
         assert world.scatter_v(parts, 0).wait().tolist() == [7] * (world.rank + 1)
+
+
+def test_a_continuation_has_torchs_stream(world, torch):
+    torch.cuda.set_device(world.device.id)
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        work = world.all_reduce(
+            torch.full((2,), 1, dtype=torch.float32, device=f"cuda:{world.device.id}")
+        )
+    assert (
+        work.then(lambda _x: torch.cuda.current_stream().cuda_stream).wait() == stream.cuda_stream
+    )

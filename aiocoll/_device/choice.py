@@ -40,19 +40,19 @@ def program_uses_cuda() -> bool:
     return "cupy" in sys.modules or shadows.uses_torch_cuda()
 
 
-def identity_for_nccl(gpu: seam.Gpu) -> str | None:
-    """NCCL refuses two ranks with the same one. None if it has been told to allow that."""
+def identity_for_nccl(gpu: seam.Gpu) -> str:
+    """Two ranks with the same one cannot share a communicator."""
     if os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
-        return None
+        # Ranks of one process would still share a launcher, and wait for each other on it.
+        return f"{_environment.host_identity()} {os.getpid()} {gpu.bus_id}"
     machine = os.environ.get("NCCL_HOSTID") or _environment.host_identity().split()[:2]
     return f"{machine} {gpu.bus_id}"
 
 
-def require_own_gpus(identities: Mapping[int, str | None]) -> None:
+def require_own_gpus(identities: Mapping[int, str]) -> None:
     holders: dict[str, list[int]] = {}
     for rank, identity in identities.items():
-        if identity is not None:
-            holders.setdefault(identity, []).append(rank)
+        holders.setdefault(identity, []).append(rank)
     if clashes := [ranks for ranks in holders.values() if len(ranks) > 1]:
         raise CommunicationError(
             f"{name_ranks(clashes[0])} use the same GPU, which NCCL does not allow. Give each rank "

@@ -27,7 +27,8 @@ _Job = tuple[Callable[[], Any], Ending]
 class Launcher:
     """Runs blocking calls on one device, one at a time and in the order asked for."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
         self.lock = threading.Lock()  # NCCL allows one thread at a time on a device.
         self._line = asyncio.Lock()
         self._start_thread()
@@ -39,11 +40,11 @@ class Launcher:
         )
         self.thread.start()
 
-    @staticmethod
-    def _serve(jobs: "queue.SimpleQueue[_Job | None]") -> None:
+    def _serve(self, jobs: "queue.SimpleQueue[_Job | None]") -> None:
         while (item := jobs.get()) is not None:
             job, ending = item
             try:
+                self._gpu.adopt_thread()
                 ending.end(job())
             except BaseException as error:
                 ending.end(error=error)
@@ -152,7 +153,7 @@ class Station:
     """What all the groups on one device share."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self.launcher, self.watcher = Launcher(), Watcher(gpu)
+        self.launcher, self.watcher = Launcher(gpu), Watcher(gpu)
         self.shared: dict[type, Any] = {}  # For the transport.
         self._lines: dict[Hashable, asyncio.Future[None]] = {}
 
@@ -185,6 +186,7 @@ class Conductor:
             conductor._users += 1
             if gpu.index not in conductor._stations:
                 conductor._stations[gpu.index] = Station(gpu)
+                conductor.loop.call_soon_threadsafe(gpu.adopt_thread)
             return conductor, conductor._stations[gpu.index]
 
     def leave(self) -> None:

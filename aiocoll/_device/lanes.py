@@ -1,4 +1,4 @@
-"""Lanes: sets of device operations that fail together, because they share a communicator."""
+"""Lanes: sets of device operations that fail together, on all their ranks."""
 
 import asyncio
 import dataclasses
@@ -12,8 +12,10 @@ from aiocoll._errors import CommunicationError, OperationTimeout, PeerFailedErro
 
 if TYPE_CHECKING:
     from aiocoll._device.operation import Operation
+    from aiocoll._device.side import DeviceSide
 
 _KERNEL_EXIT_SECONDS = 1.0
+_MATCHED_SECONDS = 5.0
 
 
 class Breakdown(NamedTuple):
@@ -33,6 +35,15 @@ class Breakdown(NamedTuple):
             return cls("fault", text=str(error))
         return cls("fault", [rank], f"{type(error).__name__}: {error}")
 
+    def summary(self) -> str:
+        if self.kind == "peer":
+            return f"{name_ranks(self.ranks)} failed"
+        if self.kind == "timeout":
+            return f"{self.text or 'an operation'} timed out on the device"
+        if self.ranks:
+            return f"the device of {name_ranks(self.ranks)} reported {self.text}"
+        return self.text
+
     def error_for(self, opening: "Work[Any]", lane: "Lane") -> Exception:
         group, call = opening._group, opening._call()
         subject = _explaining.in_group(group, call)
@@ -50,14 +61,10 @@ class Breakdown(NamedTuple):
                 finding = f"{name_ranks(self.ranks)} had not reached it (stopped, or stuck?)"
             which = f"{subject} timed out on the device"
             if self.text and self.text != call.text:
-                which = f"{subject} failed, because {self.text} timed out on the device"
+                which = f"{subject} failed, because {self.summary()}"
             return OperationTimeout(f"{which}: {finding}.{lane.advice}", missing=self.ranks)
-        if not self.ranks:
-            return CommunicationError(f"{subject} failed: {self.text}")
-        return CommunicationError(
-            f"{subject} failed: the device of {name_ranks(self.ranks)} reported {self.text}."
-            + lane.advice
-        )
+        advice = f".{lane.advice}" if self.ranks else ""
+        return CommunicationError(f"{subject} failed: {self.summary()}{advice}")
 
 
 class Lane:
@@ -65,12 +72,27 @@ class Lane:
 
     advice = ""
 
-    def __init__(self, members: Sequence[int]) -> None:
-        self.members = members
+    def __init__(self, side: "DeviceSide", name: str, members: Sequence[int]) -> None:
+        """`name` is the same on all the members."""
+        self._side, self.name, self.members = side, name, members
         self.breakdown: Breakdown | None = None
         self.operations: set[Operation] = set()
+        self.failure_was_seen = False
+
+    @property
+    def least_seconds(self) -> float:
+        """A matched message can only be aborted, so it gets this long, whatever its timeout."""
+        return _MATCHED_SECONDS
 
     def break_down(self, breakdown: Breakdown) -> None:
+        if self.breakdown is None and breakdown.kind in ("timeout", "fault"):  # All see the rest.
+            for member in self.members:
+                if member != self._side.rank:
+                    self._side.tell(member, lane=self.name, breakdown=breakdown)
+        self.hear(breakdown)
+
+    def hear(self, breakdown: Breakdown) -> None:
+        """Break down, and tell nobody."""
         if self.breakdown is not None:
             return
         # First: once the communicator is aborted, events happen over garbage.
@@ -82,10 +104,10 @@ class Lane:
                 loop.call_later(_KERNEL_EXIT_SECONDS, operation.task.cancel)
             else:
                 operation.task.cancel()
-        self._abort(breakdown)
+        self._abort()
 
     def inspect(self) -> None:
         """Break down if there is a reason to. Only a communicator can give one."""
 
-    def _abort(self, breakdown: Breakdown) -> None:
+    def _abort(self) -> None:
         """A lane with a communicator has more to do."""

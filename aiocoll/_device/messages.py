@@ -6,12 +6,11 @@ outlives a withdrawn receive, unless the receive is synchronous, and so cannot b
 """
 
 import asyncio
+import functools
 import itertools
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from aiocoll._core.native import DeviceCall, address_of
 from aiocoll._device import shadows
@@ -25,8 +24,6 @@ if TYPE_CHECKING:
     from aiocoll._device.side import DeviceSide, Transport
 
 _EAGER_SENDS = 128
-# A transfer cannot be withdrawn, only aborted, so a deadline that is close gives it this long.
-_MATCHED_SECONDS = 5.0
 
 
 class Arrival(Operation):
@@ -76,11 +73,17 @@ class SendReceive(Operation):
         super().__init__(halves[0].call, halves[0].stream, internal=True)
         self.result, self._halves = result, halves
         for half in halves:
-            half.launched.when_open(self._review)
+            half.launched.when_open(functools.partial(self._follow, half))
+
+    def _follow(self, half: Operation) -> None:
+        if half.is_tracked:  # Or else it may never end, and would hold this in a cycle.
             half.over.when_open(self._review)
+        self._review()
 
     def _review(self) -> None:
         if errors := [half.error for half in self._halves if half.error is not None]:
+            for half in self._halves[1:]:  # The send has a copy.
+                half.release_arrays()
             if self.end(error=errors[0]):
                 self._halves[0].withdraw()
         elif all(half.over.is_open for half in self._halves):
@@ -92,6 +95,7 @@ class SendReceive(Operation):
         for half in self._halves:
             if half.launched.is_open:
                 half.track()
+                self._follow(half)
 
     def failure(self) -> BaseException | None:
         failures = [half.failure() for half in self._halves]
@@ -107,7 +111,8 @@ class SendReceive(Operation):
 
     def withdraw(self) -> bool:
         if withdrawn := self._halves[0].withdraw():
-            self.error = self._halves[0].error
+            self._review()
+            self.error = self._halves[0].error  # Even if it had finished.
         return withdrawn
 
 
@@ -122,8 +127,8 @@ class Messenger:
         """The receive, if there is one, comes first in the list."""
         side = self._side
         side.transport.check()
-        # The send first, so that its copy is launched before `out` is written.
-        halves = [] if send is None else [self._start_send(send)]
+        # The send first, so that its input is copied before `out` is written.
+        halves = [] if send is None else [self._start_send(send, in_pair=receive is not None)]
         if receive is not None:
             operation = Receive(receive, side.transport.ordered_stream)
             operation.follow_calculation()
@@ -136,38 +141,24 @@ class Messenger:
         # NCCL would need both halves of a message to oneself in one call.
         return self._side.staging if peer == self._side.rank else self._side.transport
 
-    def _start_send(self, call: DeviceCall) -> Operation:
+    def _start_send(self, call: DeviceCall, *, in_pair: bool) -> Operation:
         side, source, peer = self._side, call.source, call.peer
         assert source is not None
         transport, stream = self._transport_to(peer), side.transport.ordered_stream
-        lane = transport.lane_between(side.rank, peer)
         number = call.ticket[0] = next(self._numbers)
-        send = Operation(call, stream)
+        lane = transport.lane_between(side.rank, peer, number)
+        send = carrier = Operation(call, stream)
+        if in_pair:  # The receive may overwrite the input, or end the Work while the send goes on.
+            source = self._snapshot(source, call.stream)
+            send.kept.append(source)
         send.follow_calculation()
-        is_eager = (
-            source.nbytes <= side.eager_bytes
-            and len(self._eager) < _EAGER_SENDS
-            and not send.on_calc_stream
-            and send.deadline == float("inf")
-            and lane.breakdown is None
-            and side.is_present(peer)
-        )
         copier = None
-        if is_eager or call.overlaps:
-            # One of the two is the user's operation, and both run on its stream.
-            other = Operation(call, send.stream, internal=True)
-            copier, carrier = (send, other) if is_eager else (other, send)
-            if not is_eager:
-                copier.follow_calculation()
-            copy, _ = shadows.allocate(
-                side.gpu, send.stream, [source.nbytes], np.dtype(np.uint8), as_tensor=False
-            )
-            carrier.kept.append(copy)
-            side.spawn(copier, self._copy(copier, source, copy))
-            source = copy
-        else:
-            carrier = send
-        if is_eager:
+        if self._may_be_eager(send, source.nbytes) and lane.breakdown is None:
+            # The user's operation only makes a copy, which another sends, on the same stream.
+            copier, carrier = send, Operation(call, stream, internal=True)
+            original, source = source, shadows.new_bytes(side.gpu, stream, source.nbytes)
+            carrier.kept.append(source)
+            side.spawn(copier, self._copy(copier, original, source))
             self._eager.add(carrier)
             carrier.over.when_open(lambda: self._eager.discard(carrier))
         carrier.lane, carrier.instance = lane, f"message {side.rank} {number}"
@@ -187,6 +178,22 @@ class Messenger:
         side.spawn(carrier, carry())
         return send
 
+    def _may_be_eager(self, send: Operation, nbytes: int) -> bool:
+        return (
+            nbytes <= self._side.eager_bytes
+            and len(self._eager) < _EAGER_SENDS
+            and not send.on_calc_stream
+            and send.deadline == float("inf")
+            and self._side.is_present(send.call.peer)
+        )
+
+    def _snapshot(self, source: Array, stream: Stream) -> Array:
+        gpu = self._side.gpu
+        copy = shadows.new_bytes(gpu, stream, source.nbytes)
+        with gpu.using(stream):
+            Scratch(gpu, stream).pack(source, address_of(copy))
+        return copy
+
     async def _copy(self, copier: Operation, source: Array, copy: Array) -> None:
         async with self._side.guarding(copier):
             launch = await self._side.launch(
@@ -199,6 +206,9 @@ class Messenger:
         ticket._follow(matched.open)
         await matched
         with receive.lock:
+            if receive.over.is_open:  # Withdrawn.
+                receive.recycle_events()
+                return
             if (error := ticket.exception()) is not None:
                 raise error
             assert ticket.source is not None
@@ -206,11 +216,11 @@ class Messenger:
             receive._forget_arrival = lambda: self._arrivals.pop(key, None)
         if (arrival := self._arrivals.get(key)) is None:
             arrival = self._arrivals[key] = self._fetch(receive, *key)
-        receive.lane, receive.instance = arrival.lane, arrival.instance
+        if not arrival.over.is_open or arrival.error is not None:  # Or else no peer can spoil it.
+            receive.lane = arrival.lane
+        receive.instance = arrival.instance
         _extend_deadline(receive)
         try:
-            if arrival.over.is_open and arrival.error is None:  # Safe from any later failure.
-                receive.lane = side.staging.lane_between(key[0], side.rank)
             async with side.guarding(receive):
                 await self._deliver(arrival, receive)
         except BaseException:
@@ -222,7 +232,7 @@ class Messenger:
         assert target is not None
         arrival = Arrival(receive.call, side.transport.ordered_stream, internal=True)
         arrival.peer, arrival.number, arrival.nbytes = peer, number, target.nbytes
-        arrival.lane = transport.lane_between(peer, side.rank)
+        arrival.lane = transport.lane_between(peer, side.rank, number)
         arrival.instance, arrival.deadline = f"message {peer} {number}", float("inf")
         arrival.error_was_seen = True  # Its receive reports it.
         arrival.taker = receive if receive.opening.is_sync() else None
@@ -252,12 +262,10 @@ class Messenger:
                 receive.kept.append(buffer)
                 with receive.launching() as scratch:
                     arrival.order_before(receive.stream)
-                    room = scratch.room_for(target)
-                    scratch.copy(room, address_of(buffer), target.nbytes)
-                    scratch.unpack(target, room)
+                    scratch.fill(target, buffer)
 
         await self._side.finish(receive, await self._side.run(receive, copy_out))
 
 
 def _extend_deadline(operation: Operation) -> None:
-    operation.deadline = max(operation.deadline, time.monotonic() + _MATCHED_SECONDS)
+    operation.deadline = max(operation.deadline, time.monotonic() + operation.lane.least_seconds)

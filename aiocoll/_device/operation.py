@@ -8,7 +8,7 @@ from typing import Any
 
 from aiocoll._core.native import DeviceCall
 from aiocoll._device import shadows
-from aiocoll._device.lanes import Lane
+from aiocoll._device.lanes import Breakdown, Lane
 from aiocoll._device.scratch import Scratch
 from aiocoll._device.seam import Event, Stream
 from aiocoll._promises import Ending, Latch
@@ -32,7 +32,7 @@ class Operation(Ending):
         self.result: Any = call.value
         self.deadline = call.deadline
         self.instance = ""  # The same on all its ranks.
-        self.lane = Lane([side.rank])
+        self.lane = Lane(side, "", [side.rank])
         self.task: asyncio.Task[None] | None = None
         self.launched = Latch()
         self.kept: list[object] = []  # Until the device is done.
@@ -76,12 +76,12 @@ class Operation(Ending):
         with self.lock:
             if self._watched is None and (event := self._end_event) is not None:
                 self._watched = self.side.station.watcher.watch(self.stream, event, self)
-                self._watched.over.when_open(lambda: self._let_go(event))
+                self._watched.over.when_open(self.recycle_events)
             return self._watched
 
-    def _let_go(self, end_event: Event) -> None:
+    def recycle_events(self) -> None:
         with self.lock:
-            for event in (self._start_event, end_event):
+            for event in (self._start_event, self._end_event):
                 if event is not None:
                     self.gpu.recycle(event)
             self._start_event = self._end_event = None
@@ -103,18 +103,31 @@ class Operation(Ending):
         with self.lock:
             if self.is_tracked or self.over.is_open:
                 return
-            if self.stream.is_capturing():
+            try:
+                if not (is_captured := self.stream.is_capturing()):
+                    self._mark_end()
+            except RuntimeError as error:  # CUDA's.
+                self.fail(error)
+                return
+            if is_captured:
                 raise RuntimeError("a captured operation does not run, so it cannot be waited for")
             self.is_tracked = True
-            self._mark_end()
         self.side.track_late(self)
+
+    def fail(self, cause: Exception) -> None:
+        """With a fault that was met outside the conductor."""
+        lane = self.lane
+        breakdown = lane.breakdown or Breakdown.of(cause, self.side.rank)
+        self.side.call_soon(lambda: lane.break_down(breakdown))
+        self.end(error=breakdown.error_for(self.opening, lane))
 
     def failure(self) -> BaseException | None:
         """What is known now, which may be before it is over."""
         error, breakdown = self.error, self.lane.breakdown
         if not self.over.is_open and breakdown is not None:
             error = breakdown.error_for(self.opening, self.lane)
-        self.error_was_seen |= error is not None
+        if error is not None:
+            self.error_was_seen = self.lane.failure_was_seen = True
         return error
 
     def current_stream(self) -> Stream:

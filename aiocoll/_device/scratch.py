@@ -57,6 +57,12 @@ class Scratch:
     def unpack(self, array: Array, source: int) -> None:
         self._move(array, source, into_array=True)
 
+    def fill(self, array: Array, dense: Array) -> None:
+        """From device or pinned memory."""
+        room = self.room_for(array)
+        self.copy(room, address_of(dense), array.nbytes)
+        self.unpack(array, room)
+
     def _move(self, array: Array, packed: int, *, into_array: bool) -> None:
         if isinstance(array, Joined):
             for part in array.parts:

@@ -115,6 +115,12 @@ class Gpu:
     def bus_id(self) -> str:
         return str(self._runtime.deviceGetPCIBusId(self.index))
 
+    def adopt_thread(self) -> None:
+        """For aiocoll's own threads. A thread starts on device 0, and to query an event there, or
+        to go back there after `using`, would take a context of some 500 MB from that GPU."""
+        if self._runtime.getDevice() != self.index:
+            self._runtime.setDevice(self.index)
+
     @contextlib.contextmanager
     def using(self, stream: Stream = None) -> Iterator[None]:
         """Make it this thread's device, and `stream` its stream. Never await inside."""

@@ -6,7 +6,7 @@ Checks, views and the search for overlaps then work on both kinds alike.
 import contextlib
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -143,11 +143,25 @@ def allocate(
     return shadow, array
 
 
+def new_bytes(gpu: Gpu, stream: Stream, nbytes: int) -> Array:
+    return allocate(gpu, stream, [nbytes], np.dtype(np.uint8), as_tensor=False)[0]
+
+
 def _torch_stream(torch: Any, gpu: Gpu, stream: Stream) -> contextlib.AbstractContextManager[Any]:
     cuda, handle = torch.cuda, gpu.for_any_thread(stream).ptr
     chosen = cuda.ExternalStream(handle, gpu.index) if handle else cuda.default_stream(gpu.index)
     setting: contextlib.AbstractContextManager[Any] = cuda.stream(chosen)
     return setting
+
+
+@contextlib.contextmanager
+def continuing(gpu: Gpu, stream: Stream, *, in_torch: bool) -> Iterator[None]:
+    """Makes the device and the stream current, on a thread of the continuations' pool."""
+    gpu.adopt_thread()
+    with gpu.using(stream), contextlib.ExitStack() as stack:
+        if in_torch:
+            stack.enter_context(_torch_stream(sys.modules["torch"], gpu, stream))
+        yield
 
 
 def empty_like(model: Array) -> Any:

@@ -51,7 +51,8 @@ class Transport(Protocol):
     def start(self) -> Callable[[DeviceCall], "DeviceWork[Any]"]:
         """A collective. It may raise only before it submits the opening."""
 
-    def lane_between(self, source: int, target: int) -> Lane: ...
+    def lane_between(self, source: int, target: int, number: int) -> Lane:
+        """For the source's message of that number."""
 
     async def send(
         self, send: Operation, peer: int, number: int, pack: Callable[[Scratch], int], nbytes: int
@@ -177,6 +178,8 @@ class DeviceSide:
                 await self.finish(operation, operation.watch())
 
         self.spawn(operation, follow())
+        if self._is_closing:  # The conductor may stop before it gets to this.
+            self.closed.when_open(lambda: operation.end(error=operation.failure()))
 
     def call_soon(self, callback: Callable[[], object]) -> bool:
         """On the conductor. False if it is too late for that."""

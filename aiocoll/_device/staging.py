@@ -3,13 +3,14 @@
 It needs no NCCL, and lets ranks share a GPU.
 """
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from aiocoll._core.native import DeviceCall, address_of
-from aiocoll._device.lanes import Lane
+from aiocoll._device.lanes import Breakdown, Lane
 from aiocoll._device.operation import Operation
 from aiocoll._device.scratch import Scratch
 from aiocoll._device.transfers import Even, Uneven
@@ -27,17 +28,24 @@ class Staging:
     def __init__(self, side: "DeviceSide") -> None:
         self._side = side
         self.ordered_stream = side.stream
+        # With no communicator, each operation has a lane of its own, and fails alone.
+        self._lanes: weakref.WeakValueDictionary[str, Lane] = weakref.WeakValueDictionary()
+        self._early_news: dict[str, Breakdown] = {}
 
     def check(self) -> None:
         """It needs nothing that the side lacks."""
 
-    def lane_between(self, source: int, target: int) -> Lane:
-        return Lane([source, target])  # With no communicator, each operation fails alone.
+    def _lane(self, name: str, members: Sequence[int]) -> Lane:
+        lane = Lane(self._side, name, members)
+        lane.breakdown = self._early_news.pop(name, None)
+        return self._lanes.setdefault(name, lane)  # A message to oneself has both ends here.
+
+    def lane_between(self, source: int, target: int, number: int) -> Lane:
+        return self._lane(f"{source} to {target}, {number}", [source, target])
 
     def start(self, call: DeviceCall) -> "DeviceWork[Any]":
         operation = self._side.prepare(call, self._side.stream)
         operation.is_tracked = True  # Only an event says when pinned memory may be touched.
-        operation.lane = Lane(range(self._side.size))
         call.submit()
         return self._side.hand_over(operation, self._collective(operation))
 
@@ -47,6 +55,7 @@ class Staging:
         with side.station.join_line(side, operation.call.name) as place:
             if (transfer := await side.match(operation)) is None:
                 return
+            operation.lane = self._lane(operation.instance, range(side.size))
             async with side.guarding(operation):
                 await place.reach()
                 if isinstance(transfer, Even):
@@ -69,11 +78,6 @@ class Staging:
         pinned = operation.gpu.allocate_pinned(array.shape, array.dtype)
         operation.kept.append(pinned)
         return pinned
-
-    def _upload(self, scratch: Scratch, pinned: Array, target: Array) -> None:
-        room = scratch.room_for(target)
-        scratch.copy(room, address_of(pinned), target.nbytes)
-        scratch.unpack(target, room)
 
     async def _even(self, operation: Operation, call: Even) -> Callable[[], None]:
         verb, source, target, op, root = call
@@ -101,7 +105,7 @@ class Staging:
         def upload() -> None:
             with operation.launching() as scratch:
                 if target is not None and host["out"] is not None:
-                    self._upload(scratch, host["out"], target)
+                    scratch.fill(target, host["out"])
 
         return upload
 
@@ -125,7 +129,7 @@ class Staging:
                 for peer, target in targets.items():
                     pinned = self._pinned_like(operation, arrived[peer])
                     pinned[:] = arrived[peer]
-                    self._upload(scratch, pinned, target)
+                    scratch.fill(target, pinned)
 
         return upload
 
@@ -158,7 +162,11 @@ class Staging:
         return True
 
     def hear(self, peer: int, fields: dict[str, Any]) -> None:
-        """It sends no notices."""
+        name, breakdown = fields["lane"], Breakdown(*fields["breakdown"])
+        if (lane := self._lanes.get(name)) is not None:
+            lane.hear(breakdown)
+        else:
+            self._early_news[name] = breakdown
 
     def break_all(self, _breakdown: object) -> None:
         """It has no lanes but those of its operations."""

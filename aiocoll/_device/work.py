@@ -8,8 +8,10 @@ from collections.abc import Callable
 from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from aiocoll import _torch_tensors
 from aiocoll._calls import RECEIVES, SENDS
 from aiocoll._core.native import DeviceCall
+from aiocoll._device import shadows
 from aiocoll._device.operation import Operation
 from aiocoll._promises import Promise
 
@@ -100,7 +102,11 @@ class DeviceWork(Promise[T]):
         return False if self._is_receive() and asyncio._get_running_loop() is not None else None
 
     def _setting(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-        return functools.partial(self._ending.gpu.using, self._ending.calc_stream)
+        operation = self._ending
+        has_tensors = _torch_tensors.is_tensor(operation.call.owner)
+        return functools.partial(
+            shadows.continuing, operation.gpu, operation.calc_stream, in_torch=has_tensors
+        )
 
 
 class PendingWork(DeviceWork[T]):

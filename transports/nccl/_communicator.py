@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import threading
 import time
 from collections.abc import Sequence
@@ -16,6 +17,9 @@ from aiocoll._promises import Latch
 if TYPE_CHECKING:
     from aiocoll._device.side import DeviceSide
 
+_logger = logging.getLogger("aiocoll")
+_POLL_SECONDS = 0.05
+_SET_UP_SECONDS = 60.0
 _HEAD_START = 0.05  # For the news, over the garbage that aborted kernels may pass on.
 _PATIENCE = 1.0  # Both abort and destroy can hang.
 
@@ -24,15 +28,17 @@ class Communicator(Lane):
     advice = " Its NCCL communicator is aborted: make a new group with shrink()."
 
     def __init__(self, side: "DeviceSide", name: str, members: Sequence[int]) -> None:
-        super().__init__(members)
-        self.name, self._side = name, side
+        super().__init__(side, name, members)
         self.unique_id: bytes | None = None
         self.handle: Any = None
         # Of its last operation that has no event. NCCL runs the earlier ones before it.
         self.untracked_stream: Stream | None = None
         self._aborted = Latch()
-        self._was_told = False
         self._lock = threading.Lock()
+
+    @property
+    def least_seconds(self) -> float:
+        return _SET_UP_SECONDS if self.handle is None else super().least_seconds
 
     def connect(self) -> Any:
         """On the launcher. The first time, it blocks until every member has come."""
@@ -60,15 +66,7 @@ class Communicator(Lane):
             except Exception as error:
                 self.break_down(Breakdown.of(error, self._side.rank))
 
-    def hear(self, breakdown: Breakdown) -> None:
-        self._was_told = True
-        self.break_down(breakdown)
-
-    def _abort(self, breakdown: Breakdown) -> None:
-        if breakdown.kind in ("timeout", "fault") and not self._was_told:  # All see the others.
-            for member in self.members:
-                if member != self._side.rank:
-                    self._side.tell(member, lane=self.name, breakdown=breakdown)
+    def _abort(self) -> None:
         with self._lock:
             handle, self.handle = self.handle, None
 
@@ -76,8 +74,9 @@ class Communicator(Lane):
             try:
                 if handle is not None:
                     time.sleep(_HEAD_START)
-                    with self._side.gpu.using():
-                        handle.abort()
+                    with contextlib.suppress(RuntimeError):  # After a CUDA error, abort anyway.
+                        self._side.gpu.adopt_thread()
+                    handle.abort()
             finally:
                 self._aborted.open()
 
@@ -87,20 +86,44 @@ class Communicator(Lane):
             _kept_for_good.append(handle)
             self._aborted.open()
 
+    async def wait_for_untracked(self) -> None:
+        """At the close. Nobody may ever ask how these operations ended, so a failure is logged."""
+        if self.untracked_stream is None:
+            return
+        try:
+            await self._reach_end_of(self._side.gpu.for_any_thread(self.untracked_stream))
+        except RuntimeError as error:
+            self.break_down(Breakdown.of(error, self._side.rank))
+        breakdown = self.breakdown
+        if breakdown is not None and breakdown.kind != "closed" and not self.failure_was_seen:
+            _logger.warning(
+                "operations with use_calc_stream=True may have given wrong results, because "
+                "their NCCL communicator was aborted: %s",
+                breakdown.summary(),
+            )
+
+    async def _reach_end_of(self, stream: Stream) -> None:
+        if self.breakdown is not None:
+            return
+        side, deadline = self._side, time.monotonic() + self._side.timeout
+        end = side.station.watcher.watch(stream, side.gpu.record(stream), stream)
+        while self.breakdown is None and not end.over.is_open:
+            if time.monotonic() > deadline:
+                self.break_down(Breakdown("timeout"))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(end.over, _POLL_SECONDS)
+        if end.error is not None:
+            raise end.error
+
     async def close(self) -> None:
         side = self._side
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(TimeoutError, RuntimeError):  # The second is CUDA's.
             if self.breakdown is not None:
                 await asyncio.wait_for(self._aborted, _PATIENCE)
             elif self.handle is not None:
                 handle, self.handle = self.handle, None
-
-                def destroy() -> None:
-                    with side.gpu.using():
-                        handle.destroy()
-
                 _kept_for_good.append(handle)
-                await asyncio.wait_for(side.station.launcher.run(destroy), _PATIENCE)
+                await asyncio.wait_for(side.station.launcher.run(handle.destroy), _PATIENCE)
                 _kept_for_good.remove(handle)
 
 

@@ -3,11 +3,8 @@
 import asyncio
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from aiocoll._core.native import DeviceCall
 from aiocoll._device import choice, seam, shadows
@@ -29,7 +26,6 @@ if TYPE_CHECKING:
     from aiocoll._device.side import DeviceSide
 
 _INSPECTION_SECONDS = 0.05
-_BYTE = np.dtype(np.uint8)
 
 
 class Nccl:
@@ -64,14 +60,15 @@ class Nccl:
         lane = self._lanes.get(name)
         return lane or self._lanes.setdefault(name, Communicator(self._side, name, members))
 
-    def lane_between(self, source: int, target: int) -> Communicator:
+    def lane_between(self, source: int, target: int, number: int = 0) -> Communicator:
         return self._lane(f"{source} to {target}", [source, target])
 
     # Collectives.
 
     def _hand_over(self, call: DeviceCall) -> "DeviceWork[Any]":
         side, unchecked = self._side, self._unchecked if call.name is None else None
-        self.check()
+        if call.owner is not None:  # Off the root, a scatter_v may yet bring a host array.
+            self.check()
         operation = side.prepare(call, self.ordered_stream if unchecked is None else side.stream)
         operation.lane = self._matched
         if unchecked is None or unchecked.enlist(operation):
@@ -88,7 +85,7 @@ class Nccl:
             launching = until_launch.enter_context(side.station.join_line("launching", *line))
             if unchecked is not None:
                 until_launch.enter_context(unchecked.waiting(operation))
-            if lane.breakdown is not None:
+            if lane.breakdown is not None and operation.call.owner is not None:
                 raise lane.breakdown.error_for(opening, lane)
             if (transfer := await side.match(operation)) is None:
                 return
@@ -106,7 +103,9 @@ class Nccl:
     ) -> None:
         side = self._side
         if lane.name not in self._introductions:
-            self._introductions[lane.name] = side.start_chore(self._introduce(lane))
+            task = self._introductions[lane.name] = side.start_chore(self._introduce(lane))
+            # The lane may break first, and then nobody asks for its error.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
         await asyncio.shield(self._introductions[lane.name])
         await place.reach()
         slot = held.enter_context(self._propose(operation))
@@ -129,7 +128,7 @@ class Nccl:
         lane.unique_id = bytes.fromhex(told[0][1])
 
     @functools.cached_property
-    def _gpu_identity(self) -> str | None:
+    def _gpu_identity(self) -> str:
         return choice.identity_for_nccl(self._side.gpu)
 
     def _launch(self, operation: Operation, transfer: Even | Uneven) -> None:
@@ -184,9 +183,7 @@ class Nccl:
             if arrival.taker is not None and arrival.taker.take():
                 receive(arrival.taker, arrival.taker.call.target)
             else:
-                arrival.buffer, _ = shadows.allocate(
-                    side.gpu, arrival.stream, [nbytes], _BYTE, as_tensor=False
-                )
+                arrival.buffer = shadows.new_bytes(side.gpu, arrival.stream, nbytes)
                 receive(arrival, arrival.buffer)
 
         with self._propose(arrival) as slot:
@@ -226,23 +223,12 @@ class Nccl:
         for lane in list(self._lanes.values()):
             lane.break_down(breakdown)
 
-    async def _wait_for_untracked(self, lane: Communicator) -> None:
-        side, deadline = self._side, time.monotonic() + self._side.timeout
-        if lane.untracked_stream is not None and lane.breakdown is None:
-            stream = side.gpu.for_any_thread(lane.untracked_stream)
-            passed = side.station.watcher.watch(stream, side.gpu.record(stream), stream).over
-            while lane.breakdown is None and not passed.is_open:
-                if time.monotonic() > deadline:
-                    lane.break_down(Breakdown("timeout"))
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(passed, _INSPECTION_SECONDS)
-
     async def close(self) -> None:
         if self._unchecked is not None:
             self._unchecked.tell_total()
         lanes = sorted(self._lanes.values(), key=lambda lane: lane.name)  # As the peers do.
         for lane in lanes:
-            await self._wait_for_untracked(lane)
+            await lane.wait_for_untracked()
         if self._inspector is not None:
             self._inspector.cancel()
         for lane in lanes:

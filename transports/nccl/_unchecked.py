@@ -40,7 +40,7 @@ class Unchecked:
         self._hand_over = hand_over
         self._side, self._lane, self._backlog = side, lane, backlog
         self._gpu, self._lock = side.gpu, side.station.launcher.lock
-        self._count = 0
+        self._count = 0  # Of the calls that skip matching. Others may differ between ranks.
         self._kinds: dict[object, NativeCall | None] = {}
         self._totals: dict[int, int] = {}  # Of the members that have closed.
         self._in_graphs: list[object] = []  # Temporaries, which each replay uses again.
@@ -68,16 +68,10 @@ class Unchecked:
                 else:
                     native(comm, dense[0], dense[1], dense[2], stream.ptr)
         except Exception as error:
-            return self._fail(work._ending, error)
+            work._ending.fail(error)
+            return PendingWork(work._ending)
         call.release_arrays()
         return work
-
-    def _fail(self, operation: Operation, error: Exception) -> "DeviceWork[Any]":
-        lane = self._lane
-        breakdown = lane.breakdown or Breakdown.of(error, self._side.rank)
-        self._side.call_soon(lambda: lane.break_down(breakdown))
-        operation.end(error=breakdown.error_for(operation.opening, lane))
-        return PendingWork(operation)
 
     def _lower(self, call: DeviceCall, comm: Any) -> None:
         side, stream = self._side, call.stream
@@ -90,12 +84,13 @@ class Unchecked:
     def enlist(self, operation: Operation) -> bool:
         """Gives it to the conductor. Says whether it must be matched."""
         call = operation.call
-        self._count += 1
-        operation.lane, operation.instance = self._lane, f"{_PREFIX}{self._count}"
+        operation.lane = self._lane
         self._backlog.add(operation)
         if call.uneven is not None:
             return True
         if call.kind in self._kinds:
+            self._count += 1
+            operation.instance = f"{_PREFIX}{self._count}"
             return False
         self._kinds[call.kind] = native_call(Even.of(call), self._side.size)
         return True
@@ -105,10 +100,23 @@ class Unchecked:
         try:
             yield
         except BaseException:
-            self._kinds.clear()  # The ranks may have disagreed on what they have seen.
+            if operation.call.uneven is None and self._lane.breakdown is None:
+                self._forget_kind_of(operation)
             raise
         finally:
             self._backlog.discard(operation)
+
+    def _forget_kind_of(self, unmatched: Operation) -> None:
+        """Other ranks may not have seen it, so its next call must be matched too."""
+        kind = unmatched.call.kind
+        self._kinds.pop(kind, None)
+        others = self._backlog - {unmatched}
+        if any(each.lane is self._lane and each.call.kind == kind for each in others):
+            text = (
+                "with check=False, a call skipped matching although the first call of its kind "
+                "did not match. Make a new group with shrink()"
+            )
+            self._lane.break_down(Breakdown("fault", text=text))
 
     def has_called(self, instance: str) -> bool:
         return not instance.startswith(_PREFIX) or int(instance[len(_PREFIX) :]) <= self._count
