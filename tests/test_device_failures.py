@@ -15,11 +15,13 @@ from aiocoll.testing import local_groups
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(autouse=True)
-def _little_patience(monkeypatch):
-    """With calls that these tests make hang for good."""
+@pytest.fixture
+def simulation(simulation, monkeypatch):
+    """With little patience for the calls that these tests make hang."""
+    monkeypatch.setattr("aiocoll.transports.nccl._communicator._PATIENCE", 0.4)
     monkeypatch.setattr("aiocoll._device.conductor._STUCK_SECONDS", 0.2)
     monkeypatch.setattr("aiocoll._device.lanes._KERNEL_EXIT_SECONDS", 0.2)
+    return simulation
 
 
 @pytest.fixture
