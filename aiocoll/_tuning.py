@@ -9,7 +9,7 @@ VARIABLE = "_AIOCOLL_TUNING"
 
 @dataclass(frozen=True)
 class Tuning:
-    chunk_bytes: int = 256 * KIB  # At most; a link may need less. A multiple of 64.
+    chunk_bytes: int = 512 * KIB  # At most; a link may need less. A multiple of 64.
     ride_bytes: int = 64 * KIB  # All ranks' data together, to travel with the opening exchange.
     eager_bytes: int = 64 * KIB  # The largest send that need not wait for its receive.
     credit_bytes: int = 0  # Of such sends, per peer. 0: by the size of the job.

@@ -44,6 +44,7 @@ class Step(NamedTuple):
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     terms: int = 0  # The ranks that its result covers, if some input is partial.
+    trails: bool = False  # It overwrites what the step before it sends, so it stays behind that.
 
 
 class Shortcut(NamedTuple):
@@ -69,7 +70,7 @@ def encode(phases: Phases, shortcut: Shortcut | None, *, has_partials: bool = Fa
     words = [shortcut is not None, root, uses.start, uses.stop - 1, part, reduces, output, packets]
     words += [has_partials, has_scratch, len(steps), len(ports)]
     first_port = 0
-    for (inputs, outputs, terms), begins_phase in steps:
-        words += [first_port, len(inputs), len(outputs), terms or len(inputs), begins_phase]
+    for (inputs, outputs, terms, trails), begins_phase in steps:
+        words += [first_port, len(inputs), len(outputs), terms or len(inputs), trails, begins_phase]
         first_port += len(inputs) + len(outputs)
     return array("i", words + [word for port in ports for word in port]).tobytes()

@@ -7,12 +7,7 @@ from aiocoll.contract import Bootstrap, TendedLink
 
 __all__ = ["connect"]
 
-import os
-
-_FRAME_BYTES, _WINDOW_BYTES = (
-    int(os.environ.get("FB", 256 * 1024)),
-    int(os.environ.get("WB", 2 * 1024 * 1024)),
-)
+_FRAME_BYTES, _WINDOW_BYTES = 512 * 1024, 2 * 1024 * 1024
 
 
 def connect(bootstrap: Bootstrap, peers: Sequence[int]) -> TendedLink:

@@ -6,13 +6,13 @@
 
 enum { FRAMES, PIECES }; /* tags */
 #define PIECE_BYTES (63 * 1024) /* under Open MPI's eager limit for TCP */
-#define MOST_PIECES 8
+#define MOST_PIECES 9
 #define SLOW_NANOSECONDS_PER_BYTE 3
 #define MOST_VOTES 4
-#define SPARES 32
+#define SPARES 16
 /* Smaller buffers come from malloc. It would give larger ones back to the system, and then each
    costs its page faults again. */
-#define SPARE_FROM 4096
+#define SPARE_FROM (96 * 1024)
 
 typedef struct {
     List in_queue;

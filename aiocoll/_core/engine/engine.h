@@ -32,6 +32,7 @@ typedef struct {
 typedef struct {
     int32_t first_port, input_count, output_count;
     int32_t terms;        /* the ranks that its result covers */
+    int32_t trails;       /* it overwrites what the step before it sends, so stays behind that */
     int32_t begins_phase; /* it and all later steps wait until all earlier ones have finished */
 } Step;
 

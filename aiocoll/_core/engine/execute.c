@@ -43,6 +43,8 @@ static void start_step(Engine *engine, Op *op, int index)
         *(i < step->input_count ? &state->source : &state->target) = i;
     }
 
+    if (index + 1 < op->plan->step_count && step[1].trails)
+        return;
     if (step->input_count == 1 && is_on_loan(run, ports, state->source))
         state->lent = state->source;
     else if (is_on_loan(run, ports, state->target))
@@ -175,7 +177,7 @@ static Progress advance_step(Engine *engine, Op *op, int index)
     if (state->chunks && state->done == state->bytes)
         return finish_step(engine, op, index);
 
-    bool waits = false;
+    bool waits = step->trails && state[-1].chunks <= state->chunks;
     for (int i = 0; i < step->input_count + step->output_count; i++) {
         bool is_input = i < step->input_count;
         if (ports[i].peer == LOCAL || (is_input && !list_empty(&streams[i].arrived)))

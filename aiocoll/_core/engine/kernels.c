@@ -148,14 +148,25 @@ static void copy_avx2(char *to, const char *from, int64_t bytes)
 }
 
 __attribute__((target("avx2")))
+static inline void stream_line(char *to, const char *from)
+{
+    __m256i low = _mm256_loadu_si256((const void *)from);
+    __m256i high = _mm256_loadu_si256((const void *)(from + 32));
+    _mm256_stream_si256((void *)to, low);
+    _mm256_stream_si256((void *)(to + 32), high);
+}
+
+__attribute__((target("avx2")))
 static void stream_avx2(char *to, const char *from, int64_t bytes)
 {
     int64_t last = bytes - CACHE_LINE, at = CACHE_LINE - (uintptr_t)to % CACHE_LINE;
     memcpy(to, from, at);
-    for (; at <= last; at += CACHE_LINE)
-        for (int half = 0; half < CACHE_LINE; half += 32)
-            _mm256_stream_si256((void *)(to + at + half),
-                                _mm256_loadu_si256((const void *)(from + at + half)));
+    int64_t lane = lane_bytes(bytes - at, 4);
+    for (int64_t end = at + lane; at < end; at += CACHE_LINE)
+        for (int i = 0; i < 4; i++)
+            stream_line(to + at + i * lane, from + at + i * lane);
+    for (at += 3 * lane; at <= last; at += CACHE_LINE)
+        stream_line(to + at, from + at);
     memcpy(to + at, from + at, bytes - at);
     _mm_sfence(); /* such stores are not otherwise ordered before the frame that tells of them */
 }

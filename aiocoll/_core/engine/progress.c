@@ -138,7 +138,9 @@ static bool work(Engine *engine, const Op *op, int64_t patience, int64_t until, 
         } else {
             int64_t now = clock_now();
             idle_since = idle_since ? idle_since : now;
-            if (now >= until || now - idle_since >= patience)
+            /* A long message shows no progress until it is whole. */
+            bool is_under_way = is_caller && engine->polled && engine->polled->busy;
+            if (now >= until || now - idle_since >= patience * (is_under_way ? 4 : 1))
                 return worked;
             /* The peer that this rank waits for may be waiting for this core. */
             if (engine->settings.oversubscribed || now - idle_since >= SPIN_BEFORE_YIELDING)

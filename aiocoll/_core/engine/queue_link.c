@@ -18,7 +18,7 @@ static inline int64_t weight(size_t payload_bytes) { return payload_bytes + 256;
 /* malloc gives large frames back to the system, and then each costs its page faults again. */
 #define SPARE_FRAMES 16
 #define SPARE_FROM (64 * 1024)
-#define SPARE_BYTES (256 * 1024)
+#define SPARE_BYTES (512 * 1024)
 static _Atomic(QueuedFrame *) spare_frames[SPARE_FRAMES];
 
 static inline bool is_spare_size(size_t bytes)
