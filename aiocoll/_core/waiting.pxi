@@ -24,6 +24,7 @@ cdef int64_t GLANCE = 5 * MICROSECOND
 # Longer than a sleeping peer needs to wake, or two ranks would keep each other asleep.
 cdef int64_t PATIENCE = 200 * MICROSECOND
 cdef int64_t TURN = 400 * MICROSECOND
+cdef int64_t SHARED_TURN = 1200 * MICROSECOND  # Other ranks have the core for most of it.
 # A transfer that takes more turns than this moves to the progress thread.
 cdef int TURNS_ON_LOOP = 25
 # A signal that another thread received does not end this thread's sleep.
@@ -196,11 +197,11 @@ cdef object await_work(Work work):
     return ready
 
 
-cdef void begin_turn(uint64_t last_seen) noexcept:
+cdef void begin_turn(Work work, uint64_t last_seen) noexcept:
     """Called after a suspension. Tasks that resume in one pass of the loop share one turn."""
     if turn.number == last_seen:
         turn.number += 1
-        turn.ends = clock_now() + TURN
+        turn.ends = clock_now() + (SHARED_TURN if work.group.engine.oversubscribed else TURN)
 
 
 def wake(future):
@@ -216,7 +217,7 @@ def suspend(Work work, int turns_taken):
         try:
             while turns_taken < TURNS_ON_LOOP:
                 yield
-                begin_turn(last_seen)
+                begin_turn(work, last_seen)
                 last_seen = turn.number
                 if work.is_over() or clock_now() >= turn.ends:
                     break
@@ -230,7 +231,7 @@ def suspend(Work work, int turns_taken):
                 alarm.set()
                 work.group.engine.hand_off(True)
                 yield from future
-                begin_turn(last_seen)
+                begin_turn(work, last_seen)
         finally:
             work.waiters -= 1
             if alarm is not None:
@@ -253,7 +254,7 @@ cdef class Subscription:
     def start(self):
         if self.work is None:
             return
-        begin_turn(self.last_seen)
+        begin_turn(self.work, self.last_seen)
         if clock_now() < turn.ends:
             attend(self.work, PATIENCE, turn.ends)
         if not self.work.is_over():

@@ -31,7 +31,9 @@ def _all_reduce(rank: int, hosts: Hosts, output: int, size: Size) -> Phases:
     """Up a tree and down again. Two ranks just swap their arrays: as many bytes, in one hop."""
     if len(hosts.of) == 2:
         both = [local(INPUT), remote(1 - rank)][:: -1 if rank else 1]
-        return [[Step([local(INPUT)], [remote(1 - rank)]), Step(both, [local(output)], trails=True)]]
+        return [
+            [Step([local(INPUT)], [remote(1 - rank)]), Step(both, [local(output)], trails=True)]
+        ]
     forest, up, down = _trees(hosts, size, None), list[Step](), list[Step]()
     for index, tree in enumerate(forest):
         piece, result = (local(view, index, len(forest)) for view in (INPUT, output))

@@ -22,6 +22,11 @@
 /* malloc starts a large array this far into a cache line. Long blocks line up with it. */
 #define MALLOC_OFFSET 16
 
+/* Taking lines from a core that shares no cache with this one costs more than writing to memory,
+   by up to three times; from one that does, half as much. Ranks can move between the two. */
+#define FAR_NANOSECONDS 160
+#define MOST_VOTES 4
+
 enum { SHORT, LONG, POOLS };
 #define MAX_BLOCKS 64
 static const int BLOCKS[POOLS] = {MAX_BLOCKS, 40};
@@ -71,7 +76,7 @@ typedef struct {
 
     Ring *out, *in;
     uint32_t slots_written, slots_known_read, slots_read;
-    int reserved_pool;
+    int reserved_pool, votes_for_far;
     char staged[SMALL_PAYLOAD];
     Pool pools[POOLS];
 } Channel;
@@ -131,9 +136,17 @@ static void take_back(Channel *channel, int index)
 static bool has_block(Channel *channel, int index)
 {
     const Pool *pool = &channel->pools[index];
+    if (pool->top != pool->bottom)
+        return true;
+    /* The peer has just written what this reads, so the time tells how far its core is. */
+    int64_t began = clock_now();
+    take_back(channel, index);
     if (pool->top == pool->bottom)
-        take_back(channel, index);
-    return pool->top != pool->bottom;
+        return false;
+    int64_t took = clock_now() - began;
+    int votes = channel->votes_for_far + (took > FAR_NANOSECONDS ? 1 : -1);
+    channel->votes_for_far = larger(-MOST_VOTES, smaller(votes, MOST_VOTES));
+    return true;
 }
 
 static char *find_room(RingLink *link, Channel *channel, size_t bytes)
@@ -149,7 +162,7 @@ static char *find_room(RingLink *link, Channel *channel, size_t bytes)
         if (has_block(channel, index)) {
             const Pool *pool = &channel->pools[channel->reserved_pool = index];
             int block = pool->free[(pool->top - 1) % MAX_BLOCKS];
-            link->base.room_is_cold = pool->cold >> block & 1;
+            link->base.room_is_cold = channel->votes_for_far > 0 && pool->cold >> block & 1;
             return address(link, channel, index, block);
         }
     return NULL;
