@@ -17,6 +17,7 @@
 #define SPIN_BEFORE_YIELDING (20 * MICROSECOND)
 #define THREAD_PATIENCE (100 * MICROSECOND) /* for the next chunk of a running transfer */
 #define SHORTEST_POLL (20 * MICROSECOND)
+#define POLL_BESIDE_WORK (800 * MICROSECOND) /* each takes the core from a computing caller */
 #define IDLE_POLL (20 * MILLISECOND) /* only other ranks' questions and goodbyes can arrive */
 #define THREAD_SHIFT (250 * MICROSECOND)    /* between looks at descriptors and deadlines */
 
@@ -207,7 +208,9 @@ static int64_t shift(Engine *engine, uint64_t *calls_seen)
     }
     if (must_poll(engine)) { /* the longer it has been quiet, the longer it is likely to stay so */
         engine->thread_state = THREAD_NAPPING;
-        return smaller(larger((now - engine->stirred_at) / 4, SHORTEST_POLL), NAP);
+        bool caller_waits = engine->handed_off && engine->yields_to_waiters;
+        int64_t shortest = engine->transfers && !caller_waits ? POLL_BESIDE_WORK : SHORTEST_POLL;
+        return smaller(larger((now - engine->stirred_at) / 4, shortest), NAP);
     }
     engine->thread_state = THREAD_ASLEEP;
     int64_t rest = larger(engine->next_deadline - clock_now(), 0);
