@@ -83,10 +83,15 @@ lint: .venv-mpich/installed .venv-mpich/tools .venv-mpich/with
 	@.venv-mpich/bin/mypy aiocoll transports $(LABELLED)
 
 bench: $(VENV)/installed $(VENV)/tools
-	$(VENV)/bin/aiocoll bench --compare
+	for op in all_reduce broadcast all_gather reduce_scatter all_to_all round_trip; do \
+		$(VENV)/bin/aiocoll bench --compare --op $$op; \
+	done
 	$(VENV)/bin/mpirun -n 2 $(VENV)/bin/python benchmarks/variants.py
 	$(VENV)/bin/aiocoll run -n 2 benchmarks/responsiveness.py
 	$(VENV)/bin/aiocoll run -n 2 benchmarks/endurance.py
+	$(VENV)/bin/aiocoll run -n 8 benchmarks/memory.py
+	$(VENV)/bin/aiocoll run -n 2 benchmarks/device_overhead.py
+	$(VENV)/bin/python benchmarks/graphs.py
 
 faults: $(VENV)/installed
 	$(VENV)/bin/python tests/faults/drive.py --faults 1000

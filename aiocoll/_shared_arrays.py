@@ -86,7 +86,7 @@ def request_array(group: "ProcessGroup", shape: Any, dtype: Any) -> Request:
     identity = secrets.randbits(63)
     file, memory = _allocate(max(1, math.prod(shape) * dtype.itemsize), identity)
     _offers.append(offer := _Offer(file, memory, len(neighbours) - 1))
-    array: Array = np.ndarray(shape, dtype, memory)  # type: ignore[call-overload]
+    array: Array = np.ndarray(shape, dtype, memory)  # type: ignore[arg-type]
     table = np.empty((group.size, 3), np.int64)
 
     def finish(_payloads: object) -> Array:

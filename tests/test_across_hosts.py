@@ -73,7 +73,7 @@ def test_subgroups(groups):
 def test_partial_results_are_neither_rounded_nor_divided(groups, dtype):
     size, big = len(groups), 256 if dtype is ml_dtypes.bfloat16 else 2048
     for length in (size * 2, size * 301):
-        # Each 1 alone would be rounded away beside the big one, and the sum of the others overflows.
+        # Each 1 alone would be rounded away beside the big one; 60,000 twice overflows float16.
         rows = np.ones((size, length))
         rows[np.arange(length) % size, np.arange(length)] = big
         for op, inputs in (("sum", rows), ("avg", rows * 0 + 60_000), ("avg", rows)):

@@ -67,7 +67,8 @@ class _Keeper:
             self._end_descendants()
 
     def _start_ranks(self, plan: dict[str, Any]) -> None:
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        with contextlib.suppress(OSError):  # qemu-user lacks it, and then orphans escape.
+            _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         os.ftruncate(self._exits_fd, len(plan["outputs"]))
         for rank, (stdout, stderr) in enumerate(plan["outputs"]):
             own = {"AIOCOLL_RANK": str(rank), "AIOCOLL_EXITS_FD": str(self._exits_fd)}

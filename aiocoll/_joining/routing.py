@@ -88,7 +88,7 @@ def connect(meeting: Meeting, transport: str) -> Network:
     host = _environment.host_identity()
     if tuning.ranks_per_host:
         host += f" {rank // tuning.ranks_per_host}"
-    own = [transport, host, sorted(os.sched_getaffinity(0)), secrets.token_hex(8)]
+    own: list[object] = [transport, host, sorted(os.sched_getaffinity(0)), secrets.token_hex(8)]
     own.append(_environment.process_identity())
     transports, identities, cores, nonces, processes = zip(*meeting.all_gather(own), strict=True)
     _require_one_transport(transports)

@@ -65,7 +65,7 @@ def _broadcast(rank: int, hosts: Hosts, root: int, size: Size) -> Phases:
 
 
 def _ranges_below(rank: int, count: int) -> Iterator[tuple[int, int]]:
-    """In a binomial tree in the order of the ranks: each child, and how many ranks it stands for."""
+    """In a binomial tree, in rank order: each child, and how many ranks it stands for."""
     span = 1
     while span < (rank & -rank or count) and rank + span < count:
         yield rank + span, min(span, count - rank - span)

@@ -1,5 +1,6 @@
 """Steps on device arrays: each has a stream, which waits for the events of the steps before it."""
 
+import asyncio
 import collections
 import contextlib
 import itertools
@@ -103,8 +104,13 @@ class DeviceOrder:
             streams.append(self.gpu.as_stream(cuda.current_stream(self.gpu.index)))
         return streams
 
+    def _adopt_if_worker(self) -> None:
+        if asyncio._get_running_loop() is None:  # The loop's thread is the user's.
+            self.gpu.adopt_thread()
+
     def stream_after(self, predecessors: Sequence[int], after_all: bool) -> seam.Stream:
         """A chain stays on its stream. `after_all` adds every step that has been launched."""
+        self._adopt_if_worker()
         with self._lock:
             earlier = [index for index in predecessors if index in self._events]
             for index in earlier:
@@ -143,6 +149,7 @@ class DeviceOrder:
                     in_use.popleft()
 
     def block(self, stream: seam.Stream) -> None:
+        self._adopt_if_worker()
         with self.gpu.using():
             stream.synchronize()
 

@@ -24,6 +24,7 @@ class Uploader:
 
     def upload(self, item: Any) -> Any:
         """Blocks until the copy is whole, so that any stream may use it."""
+        self._gpu.adopt_thread()  # It runs on the reader's own.
         staged: list[Any] = []
         try:
             return self._convert(item, staged)

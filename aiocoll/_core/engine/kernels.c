@@ -265,7 +265,8 @@ static void reduce_tiles(const Fold *fold, const char *const *inputs, int count,
             combine(i == 1 ? inputs[0] + at : partial, inputs[i] + at, length,
                     i == count - 1 ? out + at : partial, NULL);
         if (fold->terms > 1 && fold->reduction == REDUCE_AVG)
-            (single ? kernels->divide_float : kernels->divide_double)(out + at, length, fold->terms);
+            (single ? kernels->divide_float : kernels->divide_double)(out + at, length,
+                                                                      fold->terms);
     }
 }
 

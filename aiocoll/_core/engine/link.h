@@ -43,5 +43,5 @@ struct Link {
     size_t frame_bytes;  /* the largest payload */
     size_t window_bytes; /* how far one stream may run ahead of its reader */
     bool needs_polling, busy; /* busy: frames are under way, which only `receive` moves on */
-    bool room_is_cold; /* what `reserve` gave last is in another core's cache, and not in this one's */
+    bool room_is_cold; /* what `reserve` gave last is in the cache of a core that is far away */
 };

@@ -45,7 +45,8 @@ static int64_t locate(const Op *op, int ranks, const char **contributions)
     int64_t total = 0;
     for (const List *node = openings->next; node != openings; node = node->next) {
         const Parcel *parcel = CONTAINER(node, Parcel, in_queue);
-        int end = node->next == openings ? ranks : CONTAINER(node->next, Parcel, in_queue)->distance;
+        const List *next = node->next;
+        int end = next == openings ? ranks : CONTAINER(next, Parcel, in_queue)->distance;
         const char *at = parcel->payload;
         for (int distance = parcel->distance; distance < smaller(end, ranks); distance++) {
             int member = wrapped(context, context->rank + distance);
