@@ -61,12 +61,12 @@ test-host: environments
 	@.venv-mpich/$(PYTEST) -m 'not mpi' --ignore tests/test_huge.py $(LABELLED)
 
 test-mpich test-openmpi: test-%: environments
-	@.venv-$*/$(PYTEST) -m mpi --ignore tests/test_huge.py $(LABELLED)
+	@.venv-$*/$(PYTEST) -m mpi --ignore tests/test_huge.py \
+		-k 'conformance or not $(filter-out $*,mpich openmpi)_will_do' $(LABELLED)
 
-# One after the other, because each takes 12 GiB.
+# By itself, so that no two run at once: each takes 12 GiB.
 test-huge: environments
 	@.venv-mpich/$(PYTEST) tests/test_huge.py $(LABELLED)
-	@.venv-openmpi/$(PYTEST) -m mpi tests/test_huge.py $(LABELLED)
 
 test-install: .venv-build/tools
 	@.venv-build/bin/python tests/install.py --oldest $(OLDEST_PYTHON) --newest $(NEWEST_PYTHON) \

@@ -16,11 +16,15 @@ from support import MPI_ENVIRONMENT, MPIRUN, TINY
 FABRICS = [
     pytest.param("", id="shm"),
     pytest.param(TINY, id="tiny"),
-    pytest.param("", id="mpi", marks=[pytest.mark.mpi, pytest.mark.ranks(transport="mpi")]),
+    pytest.param(
+        "",
+        id="mpi",
+        marks=[pytest.mark.mpi, pytest.mark.mpich_will_do, pytest.mark.ranks(transport="mpi")],
+    ),
     pytest.param(
         f"{TINY},ranks_per_host=2",
         id="mixed",
-        marks=[pytest.mark.mpi, pytest.mark.ranks(launcher="mpirun")],
+        marks=[pytest.mark.mpi, pytest.mark.openmpi_will_do, pytest.mark.ranks(launcher="mpirun")],
     ),
 ]
 

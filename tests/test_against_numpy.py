@@ -1,7 +1,7 @@
 """Operation x dtype x reduce op x layout x size x rank count, against NumPy."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -48,6 +48,7 @@ class Case:
     root: int
     layouts: tuple  # Two for each rank.
     seed: int
+    in_any_order: bool = False  # Its floats must give the same result however they are grouped.
 
 
 @st.composite
@@ -92,6 +93,12 @@ def values(case, rank, shape):
     rng, dtype = np.random.default_rng([case.seed, rank]), np.dtype(case.dtype)
     if dtype.name in INTEGERS:
         return np.asarray(rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype))
+    if case.in_any_order and (dtype.name in FLOATS or dtype.kind == "c"):
+        few_bits = rng.integers(-40, 40, (2, *shape)) / 4
+        if dtype.kind == "c":
+            return np.asarray(few_bits[0] / 2 // 1 + 1j * few_bits[1]).astype(dtype)
+        special = rng.choice([np.nan, np.inf, -np.inf], shape)
+        return np.where(rng.random(shape) < 0.05, special, few_bits[0]).astype(dtype)
     if dtype.name in FLOATS:
         special = rng.choice([np.nan, np.inf, -np.inf, 6e4, 1e-7], shape)
         return np.where(rng.random(shape) < 0.05, special, rng.normal(size=shape)).astype(dtype)
@@ -194,8 +201,8 @@ async def check(world, case):
 
 async def check_all(world, all_cases):
     for case in all_cases:
-        try:
-            await check(world, case)
+        try:  # On one host the order is NumPy's. Across hosts, each host's ranks combine first.
+            await check(world, replace(case, in_any_order=world._seat.hosts is not None))
         except Exception as error:
             error.add_note(repr(case))
             raise

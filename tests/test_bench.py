@@ -78,6 +78,7 @@ def test_a_json_file_comes_with_a_plain_table(run, tmp_path):
 
 
 @pytest.mark.mpi
+@pytest.mark.mpich_will_do
 @pytest.mark.parametrize("op", OPERATIONS)
 def test_compare_starts_mpirun_and_times_both(run, op):
     document = json.loads(run(*BENCH, "--compare", "--op", op, "--json").stdout)
@@ -89,6 +90,7 @@ def test_compare_starts_mpirun_and_times_both(run, op):
 
 
 @pytest.mark.mpi
+@pytest.mark.mpich_will_do
 def test_under_a_launcher_it_joins_that_job(run):
     command = [MPIRUN, "-n", "2", *BENCH, "--compare", "--transport", "mpi"]
     title, library, _columns, *rows, mean = run(*command, **MPI_ENVIRONMENT).stdout.splitlines()
@@ -104,6 +106,7 @@ def words_in(picture):
 
 
 @pytest.mark.mpi
+@pytest.mark.mpich_will_do
 def test_the_plot_shows_what_was_measured(run, tmp_path):
     document = json.loads(run(*BENCH, "--compare", "--json", "--plot", "speed.svg").stdout)
     speedups = {f"{result['speedup']:.2f}x" for result in document["results"]}
@@ -141,6 +144,7 @@ def test_a_checkout_in_the_current_directory_is_not_taken_for_the_package(run, t
 
 
 @pytest.mark.mpi
+@pytest.mark.mpich_will_do
 def test_the_other_comparisons_run(run):
     script = Path(__file__).parent.parent / "benchmarks" / "variants.py"
     command = [MPIRUN, "-n", "2", sys.executable, script, "--sizes=1K", "--duration=0.005"]

@@ -29,10 +29,13 @@ async def test_half_floats_round_once(world, dtype):
 
 
 @pytest.mark.ranks(4)
-async def test_the_bits_depend_on_neither_size_nor_rank(world):
-    for length in [1, 7, 5000, 70_000] * 5:
+async def test_the_bits_depend_on_neither_timing_nor_rank(world):
+    for length in [1, 7, 5000, 70_000]:
         x = np.full(length, (1e8, 1, -1e8, 1)[world.rank], "float32")
-        assert (await world.all_reduce(x) == 1).all()
+        runs = np.array([await world.all_reduce(x.copy()) for _ in range(5)])
+        everyones = await world.all_gather(runs)
+        # Across hosts, the size decides how the terms are grouped.
+        assert (everyones == (1 if world._seat.hosts is None else runs[0])).all()
 
 
 @pytest.mark.ranks(3)

@@ -233,8 +233,8 @@ async def test_the_loop_runs_while_nccl_sets_itself_up(world, cupy, monkeypatch)
 async def test_closing_finishes_operations_and_frees_everything(world, cupy, simulation):
     threads = threading.active_count()
     subgroup = await world.split(0)
-    x = cupy.ones(4)
-    works = [subgroup.all_reduce(x), subgroup.sendrecv(x + 1, 1 - world.rank, x * 0, aiocoll.ANY)]
+    x, y = cupy.ones(4), cupy.ones(4)
+    works = [subgroup.all_reduce(x), subgroup.sendrecv(y, 1 - world.rank, y, aiocoll.ANY)]
     unmatched = subgroup.recv(cupy.zeros(1), tag=5)
     await asyncio.gather(works[1])
     await subgroup.aclose()

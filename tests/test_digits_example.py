@@ -40,7 +40,7 @@ def run(command, directory):
             [MPIRUN, "-n", "2", sys.executable],
             2,
             id="mpirun",
-            marks=pytest.mark.mpi,
+            marks=[pytest.mark.mpi, pytest.mark.mpich_will_do],
         ),
     ],
 )

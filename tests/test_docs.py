@@ -140,7 +140,8 @@ def run(command, directory, *, gpu):
 def runnable():
     for block in BLOCKS:
         if block.language in OPTIONS and not {"skip", "module"} & block.options.keys():
-            yield pytest.param(block, id=str(block), marks=[pytest.mark.mpi] * uses_mpi(block))
+            marks = [pytest.mark.mpi, pytest.mark.mpich_will_do] * uses_mpi(block)
+            yield pytest.param(block, id=str(block), marks=marks)
 
 
 @pytest.mark.parametrize("block", list(runnable()))

@@ -58,7 +58,12 @@ def altered(example, directory, old, new):
     [
         pytest.param([sys.executable], 1, id="alone"),
         pytest.param(aiocoll_run(5), 5, id="uneven-strips"),
-        pytest.param(mpirun(2), 2, id="mpirun", marks=[pytest.mark.mpi, needs_mpirun]),
+        pytest.param(
+            mpirun(2),
+            2,
+            id="mpirun",
+            marks=[pytest.mark.mpi, pytest.mark.openmpi_will_do, needs_mpirun],
+        ),
     ],
 )
 def test_heat_equation_equals_the_one_rank_result(launcher, ranks, tmp_path):
@@ -82,7 +87,12 @@ def test_heat_equation_notices_a_wrong_halo(tmp_path):
     [
         pytest.param([sys.executable], 1, id="alone"),
         pytest.param(aiocoll_run(4), 4, id="four"),
-        pytest.param(mpirun(2), 2, id="mpirun", marks=[pytest.mark.mpi, needs_mpirun]),
+        pytest.param(
+            mpirun(2),
+            2,
+            id="mpirun",
+            marks=[pytest.mark.mpi, pytest.mark.openmpi_will_do, needs_mpirun],
+        ),
     ],
 )
 def test_task_farm_does_every_task_once(launcher, ranks, tmp_path):

@@ -67,7 +67,7 @@ def test_a_launcher_of_another_mpi_is_an_error(job):
     [
         ("aiocoll", {"AIOCOLL_TRANSPORT": "mpi"}, "use mpirun or srun"),
         ("python", {"AIOCOLL_TRANSPORT": "mpi", "MPI4PY_LIBMPI": "/absent"}, "aiocoll[mpich]"),
-        ("python", {"AIOCOLL_TRANSPORT": "tcp"}, "must be one of auto, mpi, shm"),
+        ("python", {"AIOCOLL_TRANSPORT": "tcp"}, "must be one of auto, nccl, mpi, shm"),
         ("python", {"AIOCOLL_GRACE": "soon"}, "AIOCOLL_GRACE must be a number"),
     ],
 )
@@ -325,5 +325,6 @@ def test_the_limit_on_operations_in_flight_is_a_clear_error(job):
 
 
 def test_the_public_names():
-    public = {name for name in vars(aiocoll) if not name.startswith("_")}
-    assert public - {"contract", "testing", "transports"} == set(aiocoll.__all__)
+    public = {name for name in vars(aiocoll) if name[0].isalpha()}
+    subpackages = {"contract", "graph", "parallel", "testing", "torch", "transports"}
+    assert public - subpackages == set(aiocoll.__all__)

@@ -119,6 +119,7 @@ def test_mpirun_with_and_without_the_variables_of_torch(job):
 
 @needs_torch
 @pytest.mark.mpi
+@pytest.mark.openmpi_will_do
 def test_ddp_between_hosts_and_a_rank_that_raises_during_backward(job):
     source = """
         dist.init_process_group("aiocoll")
