@@ -52,7 +52,7 @@ class Runtime:
         self.network = network
         self.lock = threading.RLock()
         self._groups: dict[int, weakref.ref[ProcessGroup]] = {}  # By context.
-        self._stopped = False
+        self._stopped, self._next_tidy = False, 0.0
         self.listeners: dict[int, Callable[[int, dict[str, Any]], None]] = {}  # By context.
         identity = network.world_id, network.rank, len(network.routes)
         self._trace = Trace.if_asked_for(*identity)
@@ -131,5 +131,8 @@ class Runtime:
         self.read_notices()
         if self._trace is not None:
             self._trace.flush()
+        if now >= self._next_tidy:
+            self._next_tidy = now + 1.0
+            _shared_arrays.tidy()
         links = [link.tend(now) for link in self.tended_links]
         return min(self._inquiries.advance(now), self.shrinking.advance(now), *links)

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from plugin_suites import eventually
 
 import aiocoll
 from aiocoll import _shared_arrays
@@ -85,7 +86,7 @@ def test_memory_and_files_are_given_back():
         assert open_files() <= files + 6
         del kept
         gc.collect()
-    assert mapped_arrays() <= mapped
+        assert eventually(lambda: mapped_arrays() <= mapped)
 
 
 @pytest.mark.ranks(2)
@@ -109,7 +110,7 @@ async def test_a_refusal_reaches_the_others(world, monkeypatch):
             await (world.empty(1, int) if world.rank else world.empty(shape, dtype))
 
 
-def test_a_forked_child_does_not_free_it(job):
+def test_neither_a_forked_child_nor_its_parent_frees_it_under_the_other(job):
     result = job(
         """
         world = aiocoll.init()
@@ -120,6 +121,14 @@ def test_a_forked_child_does_not_free_it(job):
             os._exit(0)
         os.waitpid(child, 0)
         assert (world.all_reduce(x).result() == 14).all()
+        dropped, tell = os.pipe()
+        if (child := os.fork()) == 0:
+            os.read(dropped, 1)
+            os._exit(0 if (x == 14).all() else 1)
+        del x
+        world.barrier()
+        os.write(tell, b"+")
+        assert os.waitpid(child, 0)[1] == 0
         """
     )
     assert result.returncode == 0

@@ -45,7 +45,7 @@ def check(result, expected):
         raise AssertionError(f"wrong answer: {result} in place of {expected}")
 
 
-async def perform(group, step, rng, wait):
+async def perform(group, step, rng, wait, shared):
     """`rng` is the same on all members. `wait` awaits a collective or a send."""
     rank, size, length, root = (
         group.rank,
@@ -54,7 +54,8 @@ async def perform(group, step, rng, wait):
         rng.randrange(group.size),
     )
     inputs = np.stack([data(step, member, length) for member in group.ranks])
-    x = inputs[rank].copy()
+    x = shared[:length] if step % 2 else np.empty(length, int)
+    x[:] = inputs[rank]
     match rng.randrange(9):
         case 0:
             check(await wait(group.all_reduce(x)), inputs.sum(0))
@@ -80,7 +81,7 @@ async def perform(group, step, rng, wait):
                     raise result
                 check(result, inputs.max(0) + ord(name))
         case 7:
-            sending = group.send(x, (rank + 1) % size, step, timeout=TIMEOUT)
+            sending = group.send(x.copy(), (rank + 1) % size, step, timeout=TIMEOUT)
             out = np.empty_like(x)
             await wait(lambda: group.recv(out, (rank - 1) % size, step, timeout=TIMEOUT))
             check(out, inputs[rank - 1])
@@ -133,6 +134,7 @@ async def main(world, seed, faults):
     group, step, generation = world, 0, 0
     own_rng = random.Random(f"{seed} {world.rank}")
     due = sorted((at, kind) for rank, at, kind in faults if rank == world.rank)
+    shared = await world.empty(max(LENGTHS), int, timeout=60)
     await world.barrier(timeout=60)
     while step < STEPS:
         wait = inject(due.pop(0)[1], own_rng) if due and due[0][0] <= step else plainly
@@ -140,7 +142,7 @@ async def main(world, seed, faults):
             if step < 0:
                 step = await group.all_reduce(-step, "max")
             else:
-                await perform(group, step, random.Random(f"{seed} {step}"), wait)
+                await perform(group, step, random.Random(f"{seed} {step}"), wait, shared)
                 step += 1
         except EXPECTED_ERRORS as error:
             named = error.ranks if isinstance(error, aiocoll.PeerFailedError) else error.missing

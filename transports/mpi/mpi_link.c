@@ -89,7 +89,8 @@ static void enqueue(MpiLink *link, Route *route, List *queue, Message *message)
 void mpi_link_fail(Link *base, int peer)
 {
     MpiLink *link = (MpiLink *)base;
-    link->routes[peer].failed = link->has_failures = true;
+    link->routes[peer].failed = true;
+    link->has_failures = true; /* second, or a look in between would miss it for good */
 }
 
 /* After an error MPI may go on using the queue's buffers, so they are never freed. */

@@ -29,6 +29,7 @@ struct Region {
     char *data; /* first, for `compare` */
     int64_t bytes;
     Header *header;
+    unsigned forks_before;
     atomic_bool has_moved;
 };
 
@@ -45,10 +46,17 @@ static void *own_regions; /* a tree, by address */
 static atomic_int own_count;
 static Table mappings;
 static List all_mappings;
+static atomic_uint forks;
 static int64_t page_bytes, header_bytes;
 
 static void lock(void) { pthread_mutex_lock(&mutex); }
 static void unlock(void) { pthread_mutex_unlock(&mutex); }
+
+static void before_fork(void)
+{
+    lock();
+    forks++;
+}
 
 /* A forked child has none of the mappings. */
 static void start_afresh(void)
@@ -63,7 +71,7 @@ __attribute__((constructor)) static void set_up(void)
     start_afresh();
     page_bytes = sysconf(_SC_PAGESIZE);
     header_bytes = larger(REGION_HEADER_BYTES, page_bytes);
-    pthread_atfork(lock, unlock, start_afresh);
+    pthread_atfork(before_fork, unlock, start_afresh);
 }
 
 static int compare(const void *left, const void *right)
@@ -89,7 +97,7 @@ Region *region_new(int file, int64_t bytes, uint64_t id)
     header->id = id;
     header->owner = getpid();
     Region *region = allocate(sizeof *region);
-    *region = (Region){(char *)header + header_bytes, bytes, header};
+    *region = (Region){(char *)header + header_bytes, bytes, header, forks};
     lock();
     must_have(tsearch(region, &own_regions, compare));
     own_count++;
@@ -113,10 +121,10 @@ void region_free(Region *region)
     tdelete(region, &own_regions, compare);
     own_count--;
     unlock();
-    if (region->header->owner == getpid()) { /* and not a forked child */
+    if (region->header->owner == getpid())
         region->header->freed = true;
-        madvise(region->data, region->bytes, MADV_REMOVE); /* though peers still map it */
-    }
+    if (region->forks_before == forks) /* or else a parent or a child may still use it */
+        madvise(region->data, region->bytes, MADV_REMOVE); /* at once, though peers map it */
     munmap(region->header, header_bytes + region->bytes);
     free(region);
 }
