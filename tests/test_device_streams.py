@@ -106,6 +106,14 @@ def test_an_unchecked_call_goes_straight_to_nccl(world, cupy, simulation):
 
 
 @unchecked
+def test_an_unchecked_call_may_work_in_place(world, cupy):
+    for start in (0, 2 * world.rank, 1):
+        x = cupy.full(4, world.rank + 1)
+        world.all_gather(x[start : start + 2], out=x.reshape(2, 2), use_calc_stream=True)
+        assert x.get().tolist() == [1, 1, 2, 2]
+
+
+@unchecked
 def test_a_graph_captures_unchecked_collectives(world, cupy):
     with cupy.cuda.Stream(non_blocking=True) as stream:
         x, wide, out = cupy.ones(4), cupy.ones(8, "int16"), cupy.zeros(4)

@@ -104,21 +104,6 @@ cdef class DeviceCall:
         cdef int reduction = <int>op.reduction if self.work.reduces else 0
         return mix(mix(op.dtype, op.verb * REDUCE_KINDS + reduction), self.work.declared_peer)
 
-    @property
-    def dense(self):
-        """The addresses of the input and the output, then their bytes. None if one has gaps."""
-        cdef cnp.ndarray source = self.source, target = self.target
-        if source is None or not is_dense(source) or not element_count(source):
-            return None
-        if target is None:
-            return address_of(source), 0, cnp.PyArray_NBYTES(source), 0
-        if not is_dense(target):
-            return None
-        return (
-            address_of(source), address_of(target), cnp.PyArray_NBYTES(source),
-            cnp.PyArray_NBYTES(target),
-        )
-
 
 cdef inline bint is_dense(cnp.ndarray array) noexcept:
     return type(array) is Shadow and cnp.PyArray_IS_C_CONTIGUOUS(array)

@@ -62,9 +62,18 @@ class DeviceCall:
     peer: Final[int]
     reduce_op: Final[ReduceOp]
     kind: Final[int]
-    dense: Final[tuple[int, int, int, int] | None]
     def submit(self) -> None: ...
     def release_arrays(self) -> None: ...
+
+class DirectLaunches:
+    _kinds: Final[dict[object, Any]]
+    _count: int
+    _lane: Final[Any]
+    _backlog: Final[set[Any]]
+    def __init__(
+        self, lane: Any, backlog: set[Any], lock: Any, gpu: Any, work_type: type
+    ) -> None: ...
+    def start(self, call: DeviceCall) -> Any: ...
 
 @final
 class SharedMemory:

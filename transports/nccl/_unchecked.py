@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from aiocoll._core.native import DeviceCall
+from aiocoll._core.native import DeviceCall, DirectLaunches, address_of
 from aiocoll._device.lanes import Breakdown
 from aiocoll._device.operation import Operation
 from aiocoll._device.scratch import Scratch
@@ -15,21 +15,19 @@ from aiocoll._device.transfers import Even
 from aiocoll._device.work import DeviceWork, LaunchedWork, PendingWork
 
 from ._communicator import Communicator
-from ._lowering import Lowering, NativeCall, native_call, overlaps_wrongly
+from ._lowering import Lowering, native_call, overlaps_wrongly
 
 if TYPE_CHECKING:
     from aiocoll._device.side import DeviceSide
 
 _PREFIX = "unchecked "
-_UNSEEN: Any = object()
-_new_work: Callable[[type], LaunchedWork[Any]] = LaunchedWork.__new__
 
 
 class Backlog(set[Operation]):
     """Those of all groups on one device that the conductor has yet to launch."""
 
 
-class Unchecked:
+class Unchecked(DirectLaunches):
     def __init__(
         self,
         side: "DeviceSide",
@@ -37,41 +35,22 @@ class Unchecked:
         backlog: Backlog,
         hand_over: Callable[[DeviceCall], "DeviceWork[Any]"],
     ) -> None:
-        self._hand_over = hand_over
-        self._side, self._lane, self._backlog = side, lane, backlog
-        self._gpu, self._lock = side.gpu, side.station.launcher.lock
-        self._count = 0  # Of the calls that skip matching. Others may differ between ranks.
-        self._kinds: dict[object, NativeCall | None] = {}
+        super().__init__(lane, backlog, side.station.launcher.lock, side.gpu, LaunchedWork)
+        self._side, self._gpu, self._hand_over = side, side.gpu, hand_over
         self._totals: dict[int, int] = {}  # Of the members that have closed.
         self._in_graphs: list[object] = []  # Temporaries, which each replay uses again.
 
-    def start(self, call: DeviceCall) -> "DeviceWork[Any]":
-        """On the caller's thread and stream, if nothing has to come first."""
-        native = self._kinds.get(call.kind, _UNSEEN) if call.on_calc_stream else _UNSEEN
-        if native is _UNSEEN or self._backlog or call.name is not None:
-            return self._hand_over(call)
-        lane, dense, gpu = self._lane, call.dense, self._gpu
-        self._count += 1
-        work = _new_work(LaunchedWork)
-        work._launch = call, lane, self._count
-        try:
-            with self._lock:
-                comm = lane.handle or lane.connect()
-                stream = lane.untracked_stream = call.stream
-                if (
-                    native is None
-                    or dense is None
-                    or gpu.current_index() != gpu.index
-                    or (call.overlaps and overlaps_wrongly(call.verb, self._side.rank, *dense))
-                ):
-                    self._lower(call, comm)
-                else:
-                    native(comm, dense[0], dense[1], dense[2], stream.ptr)
-        except Exception as error:
-            work._ending.fail(error)
-            return PendingWork(work._ending)
-        call.release_arrays()
-        return work
+    # The compiled base calls these three.
+
+    def _overlaps_wrongly(self, call: DeviceCall) -> bool:
+        x, out = call.source, call.target
+        assert x is not None and out is not None
+        places = address_of(x), address_of(out), x.nbytes, out.nbytes
+        return overlaps_wrongly(call.verb, self._side.rank, *places)
+
+    def _fail(self, work: "LaunchedWork[Any]", error: Exception) -> "DeviceWork[Any]":
+        work._ending.fail(error)
+        return PendingWork(work._ending)
 
     def _lower(self, call: DeviceCall, comm: Any) -> None:
         side, stream = self._side, call.stream
