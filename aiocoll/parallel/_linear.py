@@ -1,5 +1,6 @@
 """`y = x @ weight + bias`, with the weight split by columns or by rows."""
 
+import abc
 import functools
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ from aiocoll.parallel._passes import COST_OF_ELEMENT, Pass, Pending, Result, Ste
 from aiocoll.parallel._products import add_into, add_product, cost_of_product, product
 
 
-class _Linear(Layer):
+class _Linear(Layer, abc.ABC):
     def forward(self, x: Array, *, name: str | None = None) -> Result[Array]:
         """Await it for y. Calls that run at the same time need different names."""
         call = Pass(self.group, name, self.weight)
@@ -29,11 +30,11 @@ class _Linear(Layer):
         call = Pass(self.group, name, self.weight)
         return call.run(self._backward(call, x, dy))
 
-    def _forward(self, call: Pass, x: Array) -> Steps[Array]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _forward(self, call: Pass, x: Array) -> Steps[Array]: ...
 
-    def _backward(self, call: Pass, x: Array, dy: Array) -> Steps[Array]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _backward(self, call: Pass, x: Array, dy: Array) -> Steps[Array]: ...
 
     def _multiply(
         self, call: Pass, x: Array, weight: Array, bias: Array | None = None
