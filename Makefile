@@ -8,7 +8,7 @@ WITH ?=
 ALL := torch==2.13.0 transformers cupy-cuda13x nvidia-nccl-cu13 \
 	--requirement examples/serve_gpt2/requirements.txt
 # How many steps run side by side. The tests sleep a lot, so it pays to have more than cores.
-JOBS ?= 3
+JOBS ?= 4
 # The two ends of the supported range, for test-install.
 OLDEST_PYTHON ?= $(PYTHON)
 NEWEST_PYTHON ?= $(PYTHON)
@@ -16,7 +16,9 @@ NEWEST_PYTHON ?= $(PYTHON)
 VENV := .venv-$(MPI)
 SOURCES := pyproject.toml setup.py \
 	$(shell find aiocoll transports -name '*.p[xy][dix]' ! -name '*.pyi' -o -name '*.[ch]')
-SUITES := test-host test-mpich test-openmpi test-huge
+SUITES := test-host-2 test-host-1 test-mpich test-openmpi test-huge
+# The tests without MPI run in two halves, so that neither is left to finish alone.
+FIRST_HALF := tests/test_[a-f]*.py
 
 SHELL := bash
 .SHELLFLAGS := -e -o pipefail -c
@@ -57,8 +59,12 @@ environments: $(foreach mpi,mpich openmpi,.venv-$(mpi)/installed .venv-$(mpi)/to
 .venv-mpich/with: .venv-mpich/pyvenv.cfg
 	$(if $(WITH),$(INSTALL) $(patsubst all,$(ALL),$(WITH)))
 
-test-host: environments
-	@.venv-mpich/$(PYTEST) -m 'not mpi' --ignore tests/test_huge.py $(LABELLED)
+test-host-1: environments
+	@.venv-mpich/$(PYTEST) -m 'not mpi' $(FIRST_HALF) $(LABELLED)
+
+test-host-2: environments
+	@.venv-mpich/$(PYTEST) -m 'not mpi' --ignore tests/test_huge.py \
+		$(addprefix --ignore=,$(wildcard $(FIRST_HALF))) $(LABELLED)
 
 test-mpich test-openmpi: test-%: environments
 	@.venv-$*/$(PYTEST) -m mpi --ignore tests/test_huge.py \

@@ -45,7 +45,7 @@ cdef class Work:
     def __del__(self):
         if (self.settled and self.observed) or not self.submitted:
             return
-        if self.group.engine.is_inherited() or is_finalizing():
+        if self.group.engine.is_inherited():
             return
         if self.op.kind == OP_RECEIVE:
             self.withdraw()
@@ -56,7 +56,11 @@ cdef class Work:
             self.partner = None
             self._when_finished(self._bury)
         if not self.observed and self.op.kind != OP_SEND:
-            self._warn_unawaited()
+            try:
+                self._warn_unawaited()
+            except Exception:
+                if not is_finalizing():  # Then what describes a call may be gone already.
+                    raise
 
     def __dealloc__(self):
         if not self.op:
