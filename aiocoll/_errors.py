@@ -26,6 +26,7 @@ class OperationTimeout(CommunicationError, TimeoutError):
     def __init__(self, message: str, *, missing: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.missing = sorted(missing)
+        self._world_ranks: list[int] = []
 
 
 class PeerFailedError(CommunicationError):

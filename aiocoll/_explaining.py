@@ -28,6 +28,7 @@ class Goodbye(NamedTuple):
 
     text: str
     causes: Sequence[int] = ()  # The world ranks whose failure led to this one.
+    awaited: Sequence[int] = ()  # Or those that it gave up waiting for.
 
     def encode(self) -> bytes:
         return json.dumps(self).encode()
@@ -43,7 +44,8 @@ def goodbye_for(error: BaseException | None) -> Goodbye:
         text = f"{text[: _LONGEST_TRACEBACK // 2]}\n[...]\n{text[-_LONGEST_TRACEBACK // 2 :]}"
     quoted = "\n".join(f"  | {line}" for line in text.splitlines())
     causes = error._world_ranks if isinstance(error, PeerFailedError) else ()
-    return Goodbye(f"raised {type(error).__name__}:\n{quoted}", causes)
+    awaited = error._world_ranks if isinstance(error, OperationTimeout) else ()
+    return Goodbye(f"raised {type(error).__name__}:\n{quoted}", causes, awaited)
 
 
 def _departure(group: "ProcessGroup", member: int) -> Goodbye:
@@ -57,6 +59,23 @@ def _departure(group: "ProcessGroup", member: int) -> Goodbye:
 
 def in_group(group: "ProcessGroup", call: Call) -> str:
     return f"{call} on rank {group.rank} of {group._title}"
+
+
+def _name_world_ranks(group: "ProcessGroup", peers: Sequence[int]) -> str:
+    if all(peer in group._members for peer in peers):
+        return name_ranks(map(group._members.index, peers))
+    return f"world {name_ranks(peers)}"
+
+
+def _what_lay_behind(group: "ProcessGroup", member: int) -> str:
+    """Logs and clients often get only an error's first line, so it must not blame a victim."""
+    goodbye, own = _departure(group, member), group._members[group.rank]
+    if goodbye.causes:
+        return f", which failed because of {_name_world_ranks(group, goodbye.causes)}"
+    # This rank may have been missing only because it was held up by the same one.
+    if awaited := [peer for peer in goodbye.awaited if peer != own] or goodbye.awaited:
+        return f", which timed out waiting for {_name_world_ranks(group, awaited)}"
+    return ""
 
 
 def peer_failure(group: "ProcessGroup", call: Call) -> PeerFailedError:
@@ -76,7 +95,9 @@ def peer_failure(group: "ProcessGroup", call: Call) -> PeerFailedError:
         hearsay = [m for m, peer in enumerate(group._members) if peer in reported]
         quoted = causes or blamed
         blamed = causes or [m for m in hearsay if m != group.rank] or blamed
-    lines = [f"{in_group(group, call)} failed, because it needs {name_ranks(blamed)}."]
+    behind = {_what_lay_behind(group, member) for member in blamed}
+    needed = name_ranks(blamed) + (behind.pop() if len(behind) == 1 else "")
+    lines = [f"{in_group(group, call)} failed, because it needs {needed}."]
     lines += [f"Rank {member} {_departure(group, member).text}" for member in quoted[:3]]
     lines.append("Messages between live ranks still work. For collectives, use shrink().")
     error = PeerFailedError("\n".join(lines), ranks=blamed)
@@ -119,6 +140,12 @@ def _misfit(group: "ProcessGroup", call: Call) -> MismatchError:
     )
 
 
+def timeout(group: "ProcessGroup", message: str, missing: Sequence[int]) -> OperationTimeout:
+    error = OperationTimeout(message, missing=missing)
+    error._world_ranks = [group._members[member] for member in missing]
+    return error
+
+
 def _after_timeout(call: Call) -> str:
     if call.name is not None:
         return "Only this use of the name has failed."
@@ -135,11 +162,8 @@ def collective_timeout(
     group: "ProcessGroup", call: Call, absent: Sequence[int], silent: Sequence[int]
 ) -> OperationTimeout:
     whose = "" if call.culprit == group.rank else f" (rank {call.culprit} gave up first)"
-    return OperationTimeout(
-        f"{in_group(group, call)} timed out{whose}: {whom_it_waits_for(absent, silent)}. "
-        + _after_timeout(call),
-        missing=[*absent, *silent],
-    )
+    message = f"{in_group(group, call)} timed out{whose}: {whom_it_waits_for(absent, silent)}"
+    return timeout(group, f"{message}. {_after_timeout(call)}", [*absent, *silent])
 
 
 def _partners(group: "ProcessGroup", call: Call) -> list[int]:
@@ -154,14 +178,15 @@ def _message_timeout(group: "ProcessGroup", call: Call) -> OperationTimeout:
         what = f"no whole message came from {name_ranks(missing)}. The receive is withdrawn"
     else:
         what = f"{name_ranks(missing)} did not receive it. The message is withdrawn"
-    return OperationTimeout(f"{in_group(group, call)} timed out: {what}", missing=missing)
+    return timeout(group, f"{in_group(group, call)} timed out: {what}", missing)
 
 
 def wait_timeout(group: "ProcessGroup", call: Call, seconds: float) -> OperationTimeout:
-    return OperationTimeout(
+    return timeout(
+        group,
         f"{in_group(group, call)} has not finished after a wait of {seconds:g} s. It goes on, "
         "and may be waited for again",
-        missing=_partners(group, call) if call.is_message else [],
+        _partners(group, call) if call.is_message else [],
     )
 
 
@@ -177,16 +202,20 @@ def explain(group: "ProcessGroup", call: Call) -> Exception:
             return _message_timeout(group, call)
         case Outcome.TOO_LATE:
             group._note_missing(call, [group.rank])
-            return OperationTimeout(
+            return timeout(
+                group,
                 f"{subject} came too late: rank {call.culprit} had already timed out waiting for "
                 f"it. {_after_timeout(call)}",
-                missing=[group.rank],
+                [group.rank],
             )
         case Outcome.BROKEN:
-            return OperationTimeout(
-                f"{subject} cannot run: an earlier collective timed out, which left the ranks out "
-                "of step. Make a new group with shrink()",
-                missing=group._last_missing,
+            missing = group._last_missing
+            waiting = f" waiting for {name_ranks(missing)}" if missing else ""
+            return timeout(
+                group,
+                f"{subject} cannot run: an earlier collective timed out{waiting}, which left the "
+                "ranks out of step. Make a new group with shrink()",
+                missing,
             )
         case Outcome.NO_MEMORY:
             return MemoryError(f"{subject} failed: rank {call.culprit} has no memory for the data")

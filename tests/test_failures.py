@@ -70,7 +70,7 @@ async def test_an_unnamed_timeout_breaks_the_group_until_it_is_shrunk(world):
         await world.sendrecv(b"", 5 - world.rank, bytearray(), 5 - world.rank)
         with pytest.raises(aiocoll.OperationTimeout):
             await world.all_reduce(np.ones(3))
-    with pytest.raises(aiocoll.OperationTimeout, match="shrink"):
+    with pytest.raises(aiocoll.OperationTimeout, match=r"timed out waiting for rank.*shrink"):
         await world.barrier()
     assert await (await world.shrink()).all_reduce(1) == 4
 
@@ -127,6 +127,29 @@ async def test_an_exception_inside_with_reaches_the_peers_as_a_traceback(world):
             await group.all_reduce(np.ones(10))
         assert failure.value.ranks == [1]
         assert "assert 1 / 0" in str(failure.value)
+    await world.barrier()
+
+
+@pytest.mark.ranks(4)
+async def test_the_first_line_names_the_rank_behind_a_failure(world):
+    """Rank 3 never calls, rank 2 gives up on it, and rank 1 fails for want of rank 2."""
+    group = await world.split(0)
+    if world.rank == 2:
+        with pytest.raises(aiocoll.OperationTimeout), group:
+            await group.recv_object(3, timeout=0.01)
+    elif world.rank == 1:
+        with pytest.raises(aiocoll.PeerFailedError), group:
+            await group.recv_object(2)
+    elif world.rank == 0:
+        for work, ranks, ending in [
+            (group.recv_object(1), [1], "rank 1, which failed because of rank 2."),
+            (group.recv_object(2), [2], "rank 2, which timed out waiting for rank 3."),
+            (group.barrier(), [2], "rank 2, which timed out waiting for rank 3."),
+        ]:
+            with pytest.raises(aiocoll.PeerFailedError) as failure:
+                await work
+            assert str(failure.value).splitlines()[0].endswith(f"because it needs {ending}")
+            assert failure.value.ranks == ranks
     await world.barrier()
 
 

@@ -211,7 +211,7 @@ def assert_each_client_is_told(server, fault, error):
         os.kill(server.pids()[1], fault)
         for response in first, second:
             *_, last = map(json.loads, response)
-            assert re.match(f"{error}: .*rank 1", last["error"])
+            assert re.match(f"({error}): .*rank 1", last["error"])
 
 
 def test_three_ranks_give_the_same_until_one_is_stopped(server, folder, expected):
@@ -219,7 +219,8 @@ def test_three_ranks_give_the_same_until_one_is_stopped(server, folder, expected
         assert_same_output(three, server, expected)
         stopped = three.pids()[1]
         try:
-            assert_each_client_is_told(three, signal.SIGSTOP, "OperationTimeout")
+            # Rank 2 may be the first to time out, and then rank 0 hears it from there.
+            assert_each_client_is_told(three, signal.SIGSTOP, "OperationTimeout|PeerFailedError")
         finally:
             with contextlib.suppress(ProcessLookupError):  # The launcher may have been first.
                 os.kill(stopped, signal.SIGKILL)

@@ -62,7 +62,7 @@ class Breakdown(NamedTuple):
             which = f"{subject} timed out on the device"
             if self.text and self.text != call.text:
                 which = f"{subject} failed, because {self.summary()}"
-            return OperationTimeout(f"{which}: {finding}.{lane.advice}", missing=self.ranks)
+            return _explaining.timeout(group, f"{which}: {finding}.{lane.advice}", self.ranks)
         advice = f".{lane.advice}" if self.ranks else ""
         return CommunicationError(f"{subject} failed: {self.summary()}{advice}")
 
