@@ -155,6 +155,13 @@ def reshaped(array: Array, shape: Sequence[int]) -> Array:
     return array.reshape(shape) if array.flags.c_contiguous else Joined([array], shape, array.dtype)
 
 
+def as_bytes(array: Array) -> bytes:
+    """What the engine would send for it."""
+    if isinstance(array, Joined):
+        return b"".join(map(as_bytes, array.parts))
+    return array.astype(_dtypes.on_the_wire(array.dtype), copy=False).tobytes()
+
+
 def require_alike(arrays: Sequence[Array], role: str, *, from_axis: int = 0) -> None:
     """They must have one dtype, and one shape from `from_axis` on."""
     dtypes = {_dtypes.name_of(dtype) for dtype in {array.dtype for array in arrays}}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from aiocoll._plans import across_hosts
+from aiocoll._plans import across_hosts, slots
 from aiocoll._plans.across_hosts import Size
 from aiocoll._plans.choosing import Seat, phases_for
 from aiocoll.testing import local_groups
@@ -60,6 +60,24 @@ def check_every_collective(groups, length, root):
 def test_every_collective_at_every_size(groups):
     for root, length in enumerate([1, 7, 100, 600]):
         check_every_collective(groups, length, (3 * root + 1) % len(groups))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", ">i4", [("a", "u1"), ("b", ">f8")]], ids=str)
+def test_uneven_parts_on_both_sides_of_a_slots_room(groups, dtype):
+    size, random = len(groups), np.random.default_rng(0)
+    lengths = random.choice([0, 1, 27, 28, 61, 62, 246, 247, 5000], (size, size))
+    table = [[random.integers(99, size=2 * n).astype(dtype)[::2] for n in row] for row in lengths]
+    results = on_all(groups, lambda group, rank: group.all_to_all_v(table[rank]))
+    for target, arrived in enumerate(results):
+        for source, part in enumerate(arrived):
+            assert_array_equal(part, table[source][target], strict=True)
+            assert part.flags.writeable and part.flags.aligned
+
+
+def test_small_uneven_parts_take_few_messages():
+    steps = [step for phase in slots.phases(5, 128) for step in phase]
+    sends = [step for step in steps if step.outputs[0].peer >= 0]
+    assert sum(step.guard[1] < 0 for step in sends) == 7
 
 
 def test_subgroups(groups):

@@ -116,13 +116,11 @@ def _reduce_scatter(rank: int, hosts: Hosts, _variant: int, size: Size) -> Phase
     return [fold, [*scatter, Step([local(SCRATCH, rank, count)], [local(OUTPUT)])]]
 
 
-def _all_to_all(rank: int, hosts: Hosts, variant: int, size: Size) -> Phases:
-    """Bruck's: in round k, each piece whose distance has bit k moves on by that much. The piece
-    that travels a distance d waits, on every rank, where the one from d ranks below belongs."""
-    count = len(hosts.of)
-    if size == Size.LARGE:  # Each byte must cross once whatever the plan.
-        return [flat.PLANNERS["all_to_all"](rank, count, variant)]
-    held = [local(OUTPUT, (rank - distance) % count, count) for distance in range(count)]
+def bruck(rank: int, count: int, output: int) -> list[list[Step]]:
+    """An all_to_all. In round k, each piece whose distance has bit k moves on by that much. The
+    piece that travels a distance d waits, on every rank, where the one from d ranks below belongs.
+    """
+    held = [local(output, (rank - distance) % count, count) for distance in range(count)]
     phases = [[Step([local(INPUT, (rank + d) % count, count)], [held[d]]) for d in range(count)]]
     for bit in range((count - 1).bit_length()):
         moving = [held[distance] for distance in range(count) if distance >> bit & 1]
@@ -135,6 +133,12 @@ def _all_to_all(rank: int, hosts: Hosts, variant: int, size: Size) -> Phases:
             [Step([local(SCRATCH, span + i, count)], [piece]) for i, piece in enumerate(moving)]
         )
     return phases
+
+
+def _all_to_all(rank: int, hosts: Hosts, variant: int, size: Size) -> Phases:
+    if size == Size.LARGE:  # Each byte must cross once whatever the plan.
+        return [flat.PLANNERS["all_to_all"](rank, len(hosts.of), variant)]
+    return bruck(rank, len(hosts.of), OUTPUT)
 
 
 # The rest keep their plans for one host: gather and scatter move each byte once, and scan talks

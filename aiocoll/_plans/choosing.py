@@ -9,7 +9,7 @@ from aiocoll._plans.steps import INPUT, OUTPUT, Phases, Shortcut, encode
 from aiocoll._plans.trees import Hosts
 
 _REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
-_FEW_RANKS = 4  # So few that a message from each to each costs less than more hops do.
+FEW_RANKS = 4  # So few that a message from each to each costs less than more hops do.
 
 
 class Seat(NamedTuple):
@@ -40,7 +40,7 @@ def small_limit(verb: str, size: int, ride_bytes: int) -> int:
     """The largest input that counts as small across hosts."""
     if verb in ("all_reduce", "reduce", "broadcast"):
         return ride_bytes
-    piece = ride_bytes // 16 if size > _FEW_RANKS else 0
+    piece = ride_bytes // 16 if size > FEW_RANKS else 0
     return piece if verb == "all_gather" else piece * size
 
 

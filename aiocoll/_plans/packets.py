@@ -8,8 +8,8 @@ import numpy as np
 
 from aiocoll._calls import Request
 from aiocoll._dtypes import Array
-from aiocoll._plans import trees
-from aiocoll._plans.choosing import Seat
+from aiocoll._plans import slots, trees
+from aiocoll._plans.choosing import FEW_RANKS, Seat
 from aiocoll._plans.flat import others
 from aiocoll._plans.steps import Shortcut, Step, encode, local, remote
 
@@ -53,6 +53,8 @@ def exchange(
 ) -> Request:
     """Send `packets`, one for each target or one for all. `finish` gets one from each source."""
     rank, shared = seat.rank, len(packets) == 1
+    if seat.hosts is not None and FEW_RANKS < seat.size == len(packets) and root is None:
+        return slots.all_to_all(signature, seat, packets, finish)
     outputs: list[Array | None] = [None] * len(sources)
     own = None
     if rank in sources:

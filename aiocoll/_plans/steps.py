@@ -45,6 +45,7 @@ class Step(NamedTuple):
     outputs: Sequence[Port]
     terms: int = 0  # The ranks that its result covers, if some input is partial.
     trails: bool = False  # It overwrites what the step before it sends, so it stays behind that.
+    guard: tuple[int, int] = (0, -1)  # A view and an offset: it is skipped if that byte is 0.
 
 
 class Shortcut(NamedTuple):
@@ -70,7 +71,8 @@ def encode(phases: Phases, shortcut: Shortcut | None, *, has_partials: bool = Fa
     words = [shortcut is not None, root, uses.start, uses.stop - 1, part, reduces, output, packets]
     words += [has_partials, has_scratch, len(steps), len(ports)]
     first_port = 0
-    for (inputs, outputs, terms, trails), begins_phase in steps:
+    for (inputs, outputs, terms, trails, guard), begins_phase in steps:
         words += [first_port, len(inputs), len(outputs), terms or len(inputs), trails, begins_phase]
+        words += guard
         first_port += len(inputs) + len(outputs)
     return array("i", words + [word for port in ports for word in port]).tobytes()

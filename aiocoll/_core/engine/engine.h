@@ -34,6 +34,7 @@ typedef struct {
     int32_t terms;        /* the ranks that its result covers */
     int32_t trails;       /* it overwrites what the step before it sends, so stays behind that */
     int32_t begins_phase; /* it and all later steps wait until all earlier ones have finished */
+    int32_t guard_view, guard_offset; /* it is skipped if that byte is 0; the offset is -1 if none */
 } Step;
 
 /* How to finish from the payloads of the opening exchange, when they are small. */

@@ -166,6 +166,14 @@ static Progress finish_step(Engine *engine, Op *op, int index)
     return STEP_MOVED;
 }
 
+static bool is_skipped(const Op *op, const Step *step)
+{
+    char guard = 1;
+    if (step->guard_offset >= 0)
+        view_read(view_at(op, step->guard_view), step->guard_offset, 1, &guard);
+    return !guard;
+}
+
 static Progress advance_step(Engine *engine, Op *op, int index)
 {
     Context *context = op->context;
@@ -174,7 +182,7 @@ static Progress advance_step(Engine *engine, Op *op, int index)
     StepState *state = &run->steps[index];
     const Port *ports = ports_of(op->plan) + step->first_port;
     PortState *streams = run->ports + step->first_port;
-    if (state->chunks && state->done == state->bytes)
+    if (state->chunks ? state->done == state->bytes : is_skipped(op, step))
         return finish_step(engine, op, index);
 
     bool waits = step->trails && state[-1].chunks <= state->chunks;

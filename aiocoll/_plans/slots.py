@@ -1,0 +1,67 @@
+"""An all_to_all of packets across hosts, without a message from every rank to every rank.
+
+Slots of one size go round in logarithmically many rounds. Each holds a small packet, or else says
+that its packet follows by itself.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from aiocoll import _arrays
+from aiocoll._calls import Request
+from aiocoll._dtypes import Array
+from aiocoll._plans.across_hosts import bruck
+from aiocoll._plans.choosing import Seat
+from aiocoll._plans.flat import others
+from aiocoll._plans.steps import INPUT, Phases, Step, encode, local, remote
+
+_ROOM = 254
+_SLOT = np.dtype([("follows", "?"), ("length", "u1"), ("packet", "u1", _ROOM)])
+_DIRECT = 32  # A channel above those of the rounds.
+
+
+def phases(rank: int, size: int) -> Phases:
+    """The inputs are the slots, and then a packet for each rank; so are the outputs."""
+    arrived, direct = 1 + size, []
+    for peer in [*others(rank, size), rank]:
+        packet, target = local(1 + peer), local(arrived + 1 + peer)
+        follows = peer * _SLOT.itemsize
+        if peer == rank:
+            direct.append(Step([packet], [target], guard=(INPUT, follows)))
+        else:
+            direct.append(Step([packet], [remote(peer, _DIRECT)], guard=(INPUT, follows)))
+            direct.append(Step([remote(peer, _DIRECT)], [target], guard=(arrived, follows)))
+    return [*bruck(rank, size, arrived), direct]
+
+
+@lru_cache(16)
+def _plan(rank: int, size: int) -> bytes:
+    return encode(phases(rank, size), None)
+
+
+def all_to_all(
+    signature: str, seat: Seat, packets: Sequence[Array], finish: Callable[[list[memoryview]], Any]
+) -> Request:
+    sent, arrived = np.zeros(seat.size, _SLOT), np.empty(seat.size, _SLOT)
+    sent["follows"] = [packet.size > _ROOM for packet in packets]
+    for target in np.flatnonzero(~sent["follows"]):
+        data = np.frombuffer(_arrays.as_bytes(packets[target]), np.uint8)
+        sent["length"][target], sent["packet"][target, : data.size] = data.size, data
+    own = np.empty(packets[seat.rank].size, np.uint8)
+
+    def unpack(direct: list[memoryview]) -> Any:
+        direct = [*direct[: seat.rank], own.data, *direct[seat.rank :]]
+        # Copies, which are aligned for any dtype.
+        return finish(
+            [
+                packet if slot["follows"] else slot["packet"][: slot["length"]].copy().data
+                for slot, packet in zip(arrived, direct, strict=True)
+            ]
+        )
+
+    outputs = [own if source == seat.rank else None for source in range(seat.size)]
+    inputs, plan = [sent.view(np.uint8), *packets], _plan(seat.rank, seat.size)
+    return Request(signature, None, inputs, [arrived.view(np.uint8), *outputs], plan, unpack)
