@@ -43,7 +43,8 @@ class _Memory:
 
 
 @functools.cache
-def _numpy_dtype(torch_dtype: Any) -> tuple[Dtype, str]:
+def numpy_dtype(torch_dtype: Any) -> tuple[Dtype, str]:
+    """With its `str`, which NumPy would build anew for each call."""
     name = str(torch_dtype).removeprefix("torch.")
     is_shared = name in _SHARED_WITH_NUMPY
     dtype = np.dtype(name) if is_shared else _dtypes.stand_in(name, torch_dtype.itemsize)
@@ -55,16 +56,20 @@ def is_tensor(x: object) -> bool:
     return tensor_type is not None and isinstance(x, tensor_type)
 
 
+def require_dense(tensor: Any) -> None:
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_quantized or tensor.is_nested:
+        raise TypeError("a sparse, nested or quantized tensor is not one array; make it dense")
+
+
 def to_numpy(tensor: Any, writes: bool) -> Array:
     if not tensor.is_cpu:
         raise TypeError(f"tensors on {tensor.device} are not supported; copy it to the host")
-    if tensor.layout is not sys.modules["torch"].strided or tensor.is_quantized or tensor.is_nested:
-        raise TypeError("a sparse, nested or quantized tensor is not one array; make it dense")
+    require_dense(tensor)
     if tensor.is_conj() or tensor.is_neg():
         if writes:
             raise ValueError("a lazily conjugated tensor cannot be written; use resolve_conj()")
         tensor = tensor.detach().resolve_conj().resolve_neg()
-    dtype, typestr = _numpy_dtype(tensor.dtype)
+    dtype, typestr = numpy_dtype(tensor.dtype)
     if tensor.numel() == 0:
         return np.empty(tensor.shape, dtype)
     array = np.asarray(_Memory(tensor, typestr))

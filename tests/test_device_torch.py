@@ -38,7 +38,7 @@ def stand_in_for_torch(cupy):
         is_cuda, is_quantized, is_nested, layout = True, False, False, "strided"
 
         def __init__(self, array):
-            self.array, self.shape, self.dtype = array, array.shape, f"torch.{array.dtype.name}"
+            self.array, self.shape, self.dtype = array, array.shape, array.dtype
             self.device = types.SimpleNamespace(index=array.device.id)
             self.is_conj = self.is_neg = lambda: False
             self.data_ptr, self.numel = lambda: array.data.ptr, lambda: array.size

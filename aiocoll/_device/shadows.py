@@ -71,13 +71,10 @@ def shadow_of(x: Any) -> Array | None:
 
 
 def _of_tensor(tensor: Any) -> Array:
-    if tensor.layout != sys.modules["torch"].strided or tensor.is_quantized or tensor.is_nested:
-        raise TypeError("a sparse, nested or quantized tensor is not one array; make it dense")
+    _torch_tensors.require_dense(tensor)
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError("a lazily conjugated or negated tensor needs resolve_conj().resolve_neg()")
-    name, itemsize = str(tensor.dtype).removeprefix("torch."), tensor.element_size()
-    numpy_has_it = name in np.sctypeDict and np.dtype(name).isbuiltin == 1
-    dtype = np.dtype(name) if numpy_has_it else _dtypes.stand_in(name, itemsize)
+    (dtype, _), itemsize = _torch_tensors.numpy_dtype(tensor.dtype), tensor.element_size()
     if tensor.numel() and not tensor.data_ptr():
         raise ValueError("this tensor's storage has been freed")
     strides = tuple(step * itemsize for step in tensor.stride())

@@ -93,7 +93,7 @@ class BufferedReader(Generic[T]):
     __module__ = "aiocoll.graph"
 
     def __init__(
-        self, source: Iterable[T] | AsyncIterable[T], size: int, *, device: int | None = None
+        self, source: Iterable[T] | AsyncIterable[T], size: int, *, device: Any = None
     ) -> None:
         if not isinstance(source, Iterable | AsyncIterable) and not hasattr(source, "__getitem__"):
             raise TypeError(f"expected an iterable or an async one, not {type(source).__name__}")

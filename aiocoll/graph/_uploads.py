@@ -5,16 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from aiocoll._device import seam
+from aiocoll._device import choice, seam
 from aiocoll.graph._devices import order_streams
 
 
 class Uploader:
     def __init__(self, device: Any) -> None:
-        index = getattr(device, "id", device)  # CuPy's Device has one.
-        if type(index) is not int:
-            raise TypeError(f"device must be the number of a GPU, not {device!r}")
-        self._gpu = seam.gpu(index)
+        index = choice.parse_device(device)
+        self._gpu = seam.current_gpu() if index is None else seam.gpu(index)
         self._stream = self._gpu.new_stream()
         self.note_consumer()
 

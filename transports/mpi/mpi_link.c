@@ -58,7 +58,7 @@ static Message *message_new(MpiLink *link, size_t bytes)
         list_remove(&message->in_queue);
         link->spare_count--;
     } else {
-        size_t room = sizeof *message + (is_large ? larger(link->base.frame_bytes, bytes) : bytes);
+        size_t room = sizeof *message + larger(is_large ? link->base.frame_bytes : 0, bytes);
         message = must_have(aligned_alloc(CACHE_LINE, (room + CACHE_LINE - 1) & -CACHE_LINE));
     }
     memset(message->requests, 0, sizeof message->requests);
