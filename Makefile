@@ -122,10 +122,12 @@ clean:
 	$(INSTALL) --upgrade pip build --requirement $(@D)/requirements.txt
 	touch $@
 
-# What `pip install --editable` would build, once for all the environments.
+# What `pip install --editable` would build, once for all the environments. CPPFLAGS=-g adds
+# debugging information, which is slow to make.
 build/editable/built: .venv-build/tools $(SOURCES)
 	rm -rf $(@D) && mkdir -p $(@D)
-	.venv-build/bin/python -c 'from setuptools import build_meta; build_meta.build_editable("$(@D)")' \
+	CPPFLAGS="-g0 $$CPPFLAGS" .venv-build/bin/python -c \
+		'from setuptools import build_meta; build_meta.build_editable("$(@D)")' \
 		> $(@D)/log 2>&1 || { cat $(@D)/log; exit 1; }
 	touch $@
 

@@ -14,7 +14,12 @@ from aiocoll._cli.mpirun import find_mpirun
 
 PYTHON = [sys.executable]
 AIOCOLL_RUN = [sys.executable, "-m", "aiocoll", "run", "-n", "2"]
-INI = "[pytest]\nasyncio_default_fixture_loop_scope = function\nfilterwarnings = error\n"
+INI = """\
+[pytest]
+addopts = -p no:anyio
+asyncio_default_fixture_loop_scope = function
+filterwarnings = error
+"""
 IMPORTS = """\
 import asyncio, ctypes, logging, os, signal, sys, time, warnings
 from pathlib import Path

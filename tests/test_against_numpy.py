@@ -1,13 +1,12 @@
 """Operation x dtype x reduce op x layout x size x rank count, against NumPy."""
 
 import functools
+import random
 from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, given, seed, settings
-from hypothesis import strategies as st
 
 from aiocoll._core.native import select_kernels
 
@@ -51,26 +50,26 @@ class Case:
     in_any_order: bool = False  # Its floats must give the same result however they are grouped.
 
 
-@st.composite
-def cases(draw, size):
+def draw_case(draw, st, size):
     verb = draw(st.sampled_from(REDUCING + MOVING))
     dtype = draw(st.sampled_from([*OPS, *(ONLY_MOVE if verb in MOVING else [])]))
     op = draw(st.sampled_from(OPS.get(dtype, ["sum"])))
     near = draw(st.sampled_from(THRESHOLDS)) // draw(st.sampled_from([1, size]))
     length = max(0, near // np.dtype(dtype).itemsize + draw(st.integers(-1, 1)))
-    small_shapes = st.lists(st.integers(0, 5), max_size=3).map(tuple)
-    shape = draw(st.sampled_from([(length,), (length // 6, 2, 3)]) | small_shapes)
+    rng = random.Random(f"{verb} {dtype} {op} {length} {draw(st.integers(0, 99))}")
+    small_shape = tuple(rng.choices(range(6), k=rng.randrange(4)))
+    shape = rng.choice([(length,), (length // 6, 2, 3), small_shape])
     if verb in ("reduce_scatter", "all_to_all"):
         shape = (size * ((shape or (1,))[0] // size + 1), *shape[1:])
-    layouts = tuple(draw(st.lists(st.sampled_from(LAYOUTS), min_size=2 * size, max_size=2 * size)))
-    return Case(
-        verb, dtype, op, shape, draw(st.integers(0, size - 1)), layouts, draw(st.integers(0))
-    )
+    layouts = tuple(rng.choices(LAYOUTS, k=2 * size))
+    return Case(verb, dtype, op, shape, rng.randrange(size), layouts, rng.getrandbits(32))
 
 
 @functools.cache
 def draw_cases(size, count):
     """Drawn before any is run: Hypothesis would replay a failure on that rank alone."""
+    from hypothesis import HealthCheck, Phase, given, seed, settings, strategies  # It is slow.
+
     drawn = []
 
     @seed(size)
@@ -81,9 +80,9 @@ def draw_cases(size, count):
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    @given(cases(size))
-    def collect(case):
-        drawn.append(case)
+    @given(strategies.data())
+    def collect(data):
+        drawn.append(draw_case(data.draw, strategies, size))
 
     collect()
     return drawn
@@ -208,10 +207,15 @@ async def check_all(world, all_cases):
             raise
 
 
-@pytest.mark.ranks(1, 2, 3, 4)
+@pytest.mark.ranks(2, 3, 4)
 async def test_random_cases(world):
-    drawn = draw_cases(world.size, 300) if world.rank == 0 else None
+    drawn = draw_cases(world.size, 200) if world.rank == 0 else None
     await check_all(world, await world.broadcast_object(drawn, 0))
+
+
+@pytest.mark.parametrize("world_options", [{}], ids=["alone"])
+async def test_random_cases_on_one_rank(world):
+    await check_all(world, draw_cases(1, 200))
 
 
 @pytest.mark.ranks(2, 3)

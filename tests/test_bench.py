@@ -14,6 +14,7 @@ import pytest
 from support import MPI_ENVIRONMENT, MPIRUN
 
 from aiocoll._cli.arguments import CommandError
+from aiocoll._cli.main import main
 from aiocoll._cli.mpirun import exec_mpirun
 
 DEADLINE = 120
@@ -50,10 +51,24 @@ def run(tmp_path):
     return run
 
 
+@pytest.fixture
+def measure_on_these_ranks(world, tmp_path):
+    """The command joins the job of the test's ranks, which spares starting others."""
+
+    def measure(*options):
+        assert main([*BENCH[len(AIOCOLL) :], *options, f"--json={tmp_path / 'out.json'}"]) == 0
+        text = None if world.rank else (tmp_path / "out.json").read_text()
+        return json.loads(world.broadcast_object(text, 0).result())
+
+    return measure
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("world_options", [{}], ids=["shm"])
 @pytest.mark.parametrize("op", OPERATIONS)
-def test_bandwidths_follow_nccl_tests(run, op):
+def test_bandwidths_follow_nccl_tests(measure_on_these_ranks, op):
     bus_factor, smallest = OPERATIONS[op]
-    document = json.loads(run(*BENCH, "-n", "3", "--op", op, "--json").stdout)
+    document = measure_on_these_ranks("--op", op)
     assert (document["format_version"], document["op"], document["ranks"]) == (1, op, 3)
     assert document["correct"] is True
     assert [result["bytes"] for result in document["results"]] == [smallest, 3072]
@@ -79,9 +94,11 @@ def test_a_json_file_comes_with_a_plain_table(run, tmp_path):
 
 @pytest.mark.mpi
 @pytest.mark.mpich_will_do
+@pytest.mark.ranks(2, launcher="mpirun")
+@pytest.mark.parametrize("world_options", [{}], ids=["shm"])
 @pytest.mark.parametrize("op", OPERATIONS)
-def test_compare_starts_mpirun_and_times_both(run, op):
-    document = json.loads(run(*BENCH, "--compare", "--op", op, "--json").stdout)
+def test_compare_times_both(measure_on_these_ranks, op):
+    document = measure_on_these_ranks("--compare", "--op", op)
     assert (document["ranks"], document["correct"]) == (2, True)
     assert "MPI" in document["mpi_library"]
     ratios = [r["mpi"]["time_us"] / r["aiocoll"]["time_us"] for r in document["results"]]
@@ -107,7 +124,7 @@ def words_in(picture):
 
 @pytest.mark.mpi
 @pytest.mark.mpich_will_do
-def test_the_plot_shows_what_was_measured(run, tmp_path):
+def test_compare_starts_mpirun_and_the_plot_shows_what_it_measured(run, tmp_path):
     document = json.loads(run(*BENCH, "--compare", "--json", "--plot", "speed.svg").stdout)
     speedups = {f"{result['speedup']:.2f}x" for result in document["results"]}
     legend = {"aiocoll", f"blocking {document['mpi_library']}"}
@@ -188,8 +205,10 @@ sys.exit(main())
         ("--load /dev/null", "is not what `aiocoll bench --json` writes"),
     ],
 )
-def test_a_mistake_gets_one_line(run, options, complaint):
-    (line,) = run(*BENCH, *options.split(), exit_code=2).stderr.splitlines()
+def test_a_mistake_gets_one_line(options, complaint, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(main([*BENCH[len(AIOCOLL) :], *options.split()]))
+    (line,) = capsys.readouterr().err.splitlines()
     assert complaint in line
 
 

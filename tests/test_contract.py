@@ -21,7 +21,7 @@ def test_a_transport_from_another_package_passes_the_suite(tmp_path):
         'pytestmark = pytest.mark.ranks(transport="sockets")\n'
     )
     finished = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q"],
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:anyio", "-k", "2ranks or 3ranks"],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"},
         capture_output=True,

@@ -289,7 +289,6 @@ def test_a_rendezvous_names_who_did_not_come():
 
 def test_groups_and_worlds_leave_nothing_behind(any_job):
     source = """
-        import gc
         def resources():
             gc.collect()
             return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))

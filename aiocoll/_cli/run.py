@@ -1,6 +1,7 @@
 """`aiocoll run`: start a Python program as several ranks on this host."""
 
 import argparse
+import gc
 import os
 import sys
 
@@ -43,6 +44,7 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    gc.freeze()  # Or the launcher ends with a long search of its imports for garbage.
     return run_in_foreground(
         _python_command(arguments.program, is_module=arguments.is_module),
         arguments.ranks,

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import json
 import os
 import socket
@@ -81,6 +82,9 @@ class PooledRank:
         self._config.hook.pytest_collection_modifyitems(
             session=file.session, config=self._config, items=list(items)
         )
+        # What is imported stays. Searching it for garbage would be a third of a short rank's life.
+        gc.collect()
+        gc.freeze()
         return items
 
     def _find(self, address: list[str]) -> pytest.Item:

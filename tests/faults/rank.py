@@ -6,6 +6,7 @@ shrink, agree on where to go on, and continue.
 
 import asyncio
 import ctypes
+import gc
 import json
 import os
 import random
@@ -16,6 +17,8 @@ import time
 import numpy as np
 
 import aiocoll
+
+gc.freeze()  # A faster exit.
 
 STEPS = 60
 TIMEOUT = 1.0
