@@ -238,6 +238,7 @@ def test_ranks_that_share_a_gpu(world, cupy, simulation):
             group.all_reduce(cupy.ones(1))
         with pytest.raises(CommunicationError, match=advice):
             group.sendrecv(cupy.ones(1), 1 - world.rank, cupy.ones(1), 1 - world.rank).result()
+        world.barrier()  # Or one half of a sendrecv could find that its peer has left.
 
 
 @pytest.mark.mpi

@@ -11,7 +11,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Protocol
 
-from aiocoll import _torch_tensors
+from aiocoll import _service, _torch_tensors
 from aiocoll._calls import Kind, Presence
 from aiocoll._core.native import DeviceCall, Work
 from aiocoll._device import choice, shadows
@@ -26,6 +26,7 @@ from aiocoll._device.staging import Staging
 from aiocoll._device.transfers import Even, Uneven
 from aiocoll._device.work import DeviceWork, PendingWork
 from aiocoll._dtypes import Array
+from aiocoll._errors import PeerFailedError
 from aiocoll._joining.routing import AUTOMATIC
 from aiocoll._promises import Ending, Latch
 
@@ -226,6 +227,10 @@ class DeviceSide:
             lane.operations.add(operation)
             try:
                 yield
+            except PeerFailedError:
+                if lane.breakdown is None:
+                    await self._hear_last_words()
+                raise
             finally:
                 lane.operations.discard(operation)
         except (Exception, asyncio.CancelledError) as error:
@@ -301,6 +306,20 @@ class DeviceSide:
     def _hear_soon(self, peer: int, fields: dict[str, Any]) -> None:
         listener = self._roll_calls if "number" in fields else self.transport
         self.call_soon(lambda: listener.hear(self.control._members.index(peer), fields))
+
+    async def _hear_last_words(self) -> None:
+        """A peer's goodbye takes a shorter way here than its notice of what made it leave."""
+        heard = Latch()
+
+        def read() -> None:
+            try:
+                self.control._runtime.read_notices()
+            finally:
+                self.call_soon(heard.open)
+
+        if not self._is_aborted:  # Or else the service thread may be gone.
+            _service.call_soon(read)
+            await heard
 
     def has_reached(self, instance: str) -> bool:
         """Whether this rank has done all that it can. It may be waiting for another."""

@@ -47,7 +47,7 @@ def all_to_all(
 ) -> Request:
     sent, arrived = np.zeros(seat.size, _SLOT), np.empty(seat.size, _SLOT)
     sent["follows"] = [packet.size > _ROOM for packet in packets]
-    for target in np.flatnonzero(~sent["follows"]):
+    for target in np.flatnonzero(~sent["follows"]).tolist():
         data = np.frombuffer(_arrays.as_bytes(packets[target]), np.uint8)
         sent["length"][target], sent["packet"][target, : data.size] = data.size, data
     own = np.empty(packets[seat.rank].size, np.uint8)

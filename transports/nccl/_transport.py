@@ -71,11 +71,15 @@ class Nccl:
             self.check()
         operation = side.prepare(call, self.ordered_stream if unchecked is None else side.stream)
         operation.lane = self._matched
-        if unchecked is None or unchecked.enlist(operation):
+        needs_match = unchecked is None or unchecked.enlist(operation)
+        earlier = operation.lane.breakdown  # Now: a later one may be an effect of this very call.
+        if needs_match:
             call.submit()
-        return side.hand_over(operation, self._collective(operation, unchecked))
+        return side.hand_over(operation, self._collective(operation, unchecked, earlier))
 
-    async def _collective(self, operation: Operation, unchecked: Unchecked | None) -> None:
+    async def _collective(
+        self, operation: Operation, unchecked: Unchecked | None, earlier: Breakdown | None
+    ) -> None:
         side, opening, lane = self._side, operation.opening, operation.lane
         assert isinstance(lane, Communicator)
         # Each takes its time after the last of its line has, and so is launched after it.
@@ -85,8 +89,8 @@ class Nccl:
             launching = until_launch.enter_context(side.station.join_line("launching", *line))
             if unchecked is not None:
                 until_launch.enter_context(unchecked.waiting(operation))
-            if lane.breakdown is not None and operation.call.owner is not None:
-                raise lane.breakdown.error_for(opening, lane)
+            if earlier is not None and operation.call.owner is not None:
+                raise earlier.error_for(opening, lane)
             if (transfer := await side.match(operation)) is None:
                 return
             async with side.guarding(operation):
