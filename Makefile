@@ -3,10 +3,10 @@
 PYTHON ?= python3
 MPI ?= mpich
 # More packages for the MPICH environment. Tests that need torch, say, are skipped without it.
-# `all` is whatever some test can use.
+# `torch` brings what the GPT-2 example needs too, `cupy` brings NCCL, and `all` is both.
 WITH ?=
-ALL := torch==2.13.0 transformers cupy-cuda13x nvidia-nccl-cu13 \
-	--requirement examples/serve_gpt2/requirements.txt
+TORCH := torch==2.13.0 transformers --requirement examples/serve_gpt2/requirements.txt
+CUPY := cupy-cuda13x nvidia-nccl-cu13
 # How many steps run side by side. The tests sleep a lot, so it pays to have more than cores.
 JOBS ?= 4
 # The two ends of the supported range, for test-install.
@@ -19,6 +19,8 @@ SOURCES := pyproject.toml setup.py \
 SUITES := test-host-2 test-host-1 test-mpich test-openmpi test-huge
 # The tests without MPI run in two halves, so that neither is left to finish alone.
 FIRST_HALF := tests/test_[a-f]*.py
+LEFT_OUT := and not thorough
+LEFT_OUT_UNDER_MPI = -k 'conformance or not $(filter-out $*,mpich openmpi)_will_do'
 
 SHELL := bash
 .SHELLFLAGS := -e -o pipefail -c
@@ -37,8 +39,10 @@ export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 export OPENBLAS_NUM_THREADS := 1
 # The tests start hundreds of processes, and each would otherwise compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
+# In a virtual machine, page faults are a fifth of the start of each.
+test test-all check: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 
-.PHONY: demo test check $(SUITES) test-install test-gpu lint bench faults sanitize dist clean \
+.PHONY: demo test test-all check $(SUITES) test-install test-gpu lint bench faults sanitize dist clean \
 	environments .venv-mpich/with
 .SECONDARY:
 .DELETE_ON_ERROR:
@@ -49,6 +53,9 @@ demo: $(VENV)/installed
 test:
 	@$(MAKE) $(SIDE_BY_SIDE) $(SUITES)
 
+test-all:
+	@$(MAKE) test WITH=all LEFT_OUT= LEFT_OUT_UNDER_MPI=
+
 # All that CI does. The longest steps come first.
 check:
 	@$(MAKE) $(SIDE_BY_SIDE) $(SUITES) test-install lint
@@ -57,18 +64,18 @@ check:
 environments: $(foreach mpi,mpich openmpi,.venv-$(mpi)/installed .venv-$(mpi)/tools) .venv-mpich/with
 
 .venv-mpich/with: .venv-mpich/pyvenv.cfg
-	$(if $(WITH),$(INSTALL) $(patsubst all,$(ALL),$(WITH)))
+	$(if $(WITH),$(INSTALL) $(patsubst cupy,$(CUPY),$(patsubst torch,$(TORCH),$(WITH:all=torch cupy))))
 
 test-host-1: environments
-	@.venv-mpich/$(PYTEST) -m 'not mpi' $(FIRST_HALF) $(LABELLED)
+	@.venv-mpich/$(PYTEST) -m 'not mpi $(LEFT_OUT)' $(FIRST_HALF) $(LABELLED)
 
 test-host-2: environments
-	@.venv-mpich/$(PYTEST) -m 'not mpi' --ignore tests/test_huge.py \
+	@.venv-mpich/$(PYTEST) -m 'not mpi $(LEFT_OUT)' --ignore tests/test_huge.py \
 		$(addprefix --ignore=,$(wildcard $(FIRST_HALF))) $(LABELLED)
 
 test-mpich test-openmpi: test-%: environments
-	@.venv-$*/$(PYTEST) -m mpi --ignore tests/test_huge.py \
-		-k 'conformance or not $(filter-out $*,mpich openmpi)_will_do' $(LABELLED)
+	@.venv-$*/$(PYTEST) -m 'mpi $(LEFT_OUT)' --ignore tests/test_huge.py \
+		$(LEFT_OUT_UNDER_MPI) $(LABELLED)
 
 # By itself, so that no two run at once: each takes 12 GiB.
 test-huge: environments

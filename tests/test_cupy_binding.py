@@ -18,7 +18,10 @@ from simulator import fixtures, inventory
 
 from aiocoll._device import seam
 
-pytestmark = pytest.mark.skipif(fixtures.IS_REAL, reason="the suite itself is using real CuPy")
+pytestmark = [
+    pytest.mark.thorough,
+    pytest.mark.skipif(fixtures.IS_REAL, reason="the suite itself is using real CuPy"),
+]
 
 ENVIRONMENT = {
     "PYTHONPATH": os.environ.get("AIOCOLL_TEST_CUPY_PATH", ""),

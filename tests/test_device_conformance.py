@@ -37,5 +37,6 @@ def world_options(request, cupy):
 
 
 @pytest.mark.ranks(3)  # Its thousand operations are slow here, and two ranks would show no more.
+@pytest.mark.thorough
 async def test_names_match_in_any_order(world, place):
     await conformance.test_names_match_in_any_order(world, place)

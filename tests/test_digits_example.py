@@ -34,8 +34,8 @@ def run(command, directory):
 @pytest.mark.parametrize(
     ("launcher", "ranks"),
     [
-        pytest.param([sys.executable], 1, id="alone"),
-        pytest.param([*AIOCOLL_RUN, "-n", "3"], 3, id="uneven-shares"),
+        pytest.param([sys.executable], 1, id="alone", marks=pytest.mark.thorough),
+        pytest.param([*AIOCOLL_RUN, "-n", "3"], 3, id="uneven-shares", marks=pytest.mark.thorough),
         pytest.param(
             [MPIRUN, "-n", "2", sys.executable],
             2,
@@ -53,6 +53,7 @@ def test_it_learns_and_matches_training_alone(launcher, ranks, tmp_path):
     assert float(re.search(r"from training alone: (\S+)", result.stdout)[1]) < 1e-9
 
 
+@pytest.mark.thorough
 def test_it_fails_when_a_rank_contributes_nothing(tmp_path):
     source = EXAMPLE.read_text()
     faulty = source.replace("add(gradient)", "add(gradient := gradient * (world.rank == 0))")

@@ -137,10 +137,17 @@ def run(command, directory, *, gpu):
     return result.returncode, result.stdout
 
 
+def is_slow(block):
+    starts_many = "pytest" in block.options or re.search("pytest|doctor|bench", source_of(block))
+    return starts_many or imports_of(block) & OPTIONAL_MODULES
+
+
 def runnable():
     for block in BLOCKS:
         if block.language in OPTIONS and not {"skip", "module"} & block.options.keys():
             marks = [pytest.mark.mpi, pytest.mark.mpich_will_do] * uses_mpi(block)
+            if is_slow(block):
+                marks.append(pytest.mark.thorough)
             yield pytest.param(block, id=str(block), marks=marks)
 
 

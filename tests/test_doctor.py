@@ -98,6 +98,7 @@ def test_a_sound_environment(doctor):
 
 
 @pytest.mark.mpi
+@pytest.mark.thorough
 def test_under_a_launcher_it_examines_that_job(doctor):
     core = min(os.sched_getaffinity(0))
     found = doctor(launcher=[MPIRUN, "-n", "2", "taskset", "-c", str(core)])
@@ -116,6 +117,7 @@ def test_no_mpi(doctor, bare_python):
     assert "there is no MPI library" in found.notes and "pip install mpich" in found.notes
 
 
+@pytest.mark.thorough
 def test_a_launcher_without_its_library_and_then_the_fix(doctor, bare_python):
     (problem,) = doctor(python=bare_python, path=[MPIRUN.parent]).problems
     assert f"jobs under {MPIRUN} cannot start" in problem and "LD_LIBRARY_PATH" in problem
@@ -127,6 +129,7 @@ def test_a_launcher_without_its_library_and_then_the_fix(doctor, bare_python):
 @pytest.mark.mpi
 @needs_other_mpi
 @pytest.mark.parametrize("how", ["on PATH", "running"])
+@pytest.mark.mpich_will_do
 def test_a_launcher_from_another_mpi(doctor, how):
     if how == "running":
         found = doctor(launcher=[OTHER / "bin" / "mpirun", "-n", "2"])
@@ -140,6 +143,7 @@ def test_a_launcher_from_another_mpi(doctor, how):
 
 @pytest.mark.mpi
 @needs_other_mpi
+@pytest.mark.thorough
 def test_a_wheel_that_shadows_a_loaded_module(doctor):
     found = doctor(LD_LIBRARY_PATH=OTHER / "lib")
     assert found.facts["MPI"][0].startswith(FAMILY)
@@ -152,6 +156,7 @@ def test_a_bad_setting(doctor):
     assert "AIOCOLL_ variable" in problem and "not 'pigeon'" in problem
 
 
+@pytest.mark.thorough
 def test_too_low_a_thread_level(doctor):
     found = doctor(MPI4PY_RC_THREAD_LEVEL="funneled")
     assert (found.exit_code, found.facts["MPI threads"]) == (1, ["THREAD_FUNNELED"])
@@ -159,6 +164,7 @@ def test_too_low_a_thread_level(doctor):
 
 
 @pytest.mark.skipif(shutil.which("cc") is None, reason="needs a C compiler")
+@pytest.mark.thorough
 def test_a_library_that_crashes(doctor, tmp_path):
     source = "void abort(void); __attribute__((constructor)) static void load(void) { abort(); }"
     library = tmp_path / "libmpi.so"
@@ -169,6 +175,7 @@ def test_a_library_that_crashes(doctor, tmp_path):
     assert found.facts["all_reduce"] == ["ok under aiocoll run: 2 ranks, transport shm"]
 
 
+@pytest.mark.thorough
 def test_a_launcher_that_hangs(doctor, tmp_path):
     mpirun = tmp_path / "mpirun"
     mpirun.write_text(
@@ -185,6 +192,7 @@ def test_a_launcher_that_hangs(doctor, tmp_path):
 
 
 @pytest.mark.skipif(not (find_spec("cupy") and find_spec("nvidia")), reason="needs CuPy and NCCL")
+@pytest.mark.thorough
 def test_a_missing_libnccl(doctor, tmp_path):
     (wheel,) = (d for d in metadata.distributions() if d.name.startswith("nvidia-nccl"))
     assert doctor().facts["NCCL"] == [wheel.version]

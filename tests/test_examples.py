@@ -75,6 +75,7 @@ def test_heat_equation_equals_the_one_rank_result(launcher, ranks, tmp_path):
 
 
 @needs_matplotlib
+@pytest.mark.thorough
 def test_heat_equation_notices_a_wrong_halo(tmp_path):
     faulty = altered("heat_equation.py", tmp_path, "(strip[:, -2],", "(strip[:, -3],")
     code, output = run([*aiocoll_run(2), faulty], tmp_path)

@@ -21,6 +21,7 @@ def run(*arguments):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("sklearn"), reason="it needs scikit-learn")
+@pytest.mark.thorough
 def test_hogwild_learns():
     output = run(EXAMPLES / "hogwild_digits.py")
     assert float(re.search(r"accuracy with 2 replicas: (\S+)%", output)[1]) >= 94

@@ -3,6 +3,7 @@ import pytest
 
 @pytest.mark.mpi
 @pytest.mark.mpich_will_do
+@pytest.mark.thorough
 def test_32_ranks_on_7_uneven_hosts(job):
     finished = job(
         """

@@ -3,6 +3,7 @@
 import pytest
 
 
+@pytest.mark.thorough
 def test_markers_make_items_and_combine(suite):
     suite.write("""
         pytestmark = ranks(2, transport="shm")
@@ -216,6 +217,7 @@ def test_ranks_are_reused_and_groups_are_not(suite):
 
 
 @pytest.mark.parametrize("launcher", ["auto", pytest.param("mpirun", marks=pytest.mark.mpi)])
+@pytest.mark.thorough
 def test_idle_ranks_sleep_and_are_replaced_if_they_die(suite, launcher):
     suite.write(f"""
         on_ranks = ranks(2, launcher={launcher!r})

@@ -36,6 +36,7 @@ def test_ranks_end_with_pytest(suite, signum, launcher):
 
 
 @pytest.mark.mpi
+@pytest.mark.openmpi_will_do
 def test_ranks_started_by_mpirun(suite):
     for name in [name for name in suite.environment if name.startswith(("OMPI_", "PRTE_"))]:
         del suite.environment[name]
@@ -128,6 +129,7 @@ def test_under_a_launcher(suite, launcher):
 
 @pytest.mark.mpi
 @pytest.mark.parametrize("stuck", [0, 1])
+@pytest.mark.mpich_will_do
 def test_a_rank_stuck_in_mpi_ends_the_job_with_a_report(suite, stuck):
     suite.write(f"""
         @ranks(2, timeout=1)

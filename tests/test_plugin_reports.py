@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 
 def test_a_failure_gives_one_report_with_its_cause_first(suite):
     suite.write("""
@@ -153,6 +155,7 @@ def test_endless_output_is_cut_in_the_middle(suite):
     assert -1 < output.find("the beginning") < output.find("left out]") < output.find("the end")
 
 
+@pytest.mark.thorough
 def test_command_line_options(suite):
     (suite.directory / "pytest.ini").rename(suite.directory / "other.ini")
     suite.write("@pytest.fixture\ndef extra(): return 5", "extra_plugin.py")
@@ -177,6 +180,7 @@ def test_without_pytest_asyncio(suite):
     assert (run.code, suite.notes()) == (0, ["2", "2"]), run
 
 
+@pytest.mark.thorough
 def test_ranks_that_cannot_start_or_find_the_test(suite):
     suite.write("assert os.environ.get('AIOCOLL_SIZE') != '1', 'no start'", "conftest.py")
     suite.write("""

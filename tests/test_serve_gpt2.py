@@ -159,6 +159,7 @@ def assert_same_output(other, server, expected):
     assert sampled == server.generate(PROMPTS[0], temperature=1, seed=7) != expected[0]
 
 
+@pytest.mark.thorough
 def test_one_rank_gives_the_same_from_a_folder(server, folder, expected):
     with serving(1, "--model", folder) as alone:
         assert_same_output(alone, server, expected)

@@ -138,6 +138,7 @@ def test_it_names_a_cycle_as_a_deadlock(start):
     assert "Deadlock: rank 0 waits for rank 1, which waits for rank 2, which waits" in job.text()
 
 
+@pytest.mark.thorough
 def test_a_cycle_that_a_third_rank_can_break_is_no_deadlock(start):
     job = start(3, "if rank < 2: world.recv(x, src=0 if rank else aiocoll.ANY)")
     report = job.until_waiting(1, 1, 0)
@@ -211,6 +212,7 @@ def test_dead_ranks_are_gone_even_if_a_forked_child_lives(start):
 
 @pytest.mark.mpi
 @pytest.mark.skipif(not MPIRUN.exists(), reason="no mpirun in this environment")
+@pytest.mark.mpich_will_do
 def test_under_mpi_a_rank_that_is_not_found_may_be_on_another_host(start):
     job = start(
         2,
@@ -246,6 +248,7 @@ def test_names_match_in_order_and_stay_plain_text(start):
     assert text.replace("\n", "").isprintable()
 
 
+@pytest.mark.thorough
 def test_a_full_history_is_not_taken_for_a_missing_call(start):
     job = start(
         3,
@@ -262,6 +265,7 @@ def test_a_full_history_is_not_taken_for_a_missing_call(start):
     assert "987 more, and perhaps others" in job.text()
 
 
+@pytest.mark.thorough
 def test_a_job_at_full_speed_is_read_without_errors(start):
     job = start(2, "while True: world.all_reduce(x), world.barrier(name='b')")
     for _ in range(3):
@@ -271,6 +275,7 @@ def test_a_job_at_full_speed_is_read_without_errors(start):
         assert calls <= {"all_reduce(float32[4])", "barrier(name='b')"}
 
 
+@pytest.mark.thorough
 def test_filters(start):
     first, second = (start(1, "world.barrier()", name=name) for name in ("one.py", "two.py"))
     report = first.until(lambda job: job["ranks"][0]["recent"])

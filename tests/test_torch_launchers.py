@@ -71,6 +71,7 @@ def test_aiocoll_run_hides_a_torchrun_that_started_it_and_torch_stays_unimported
 
 
 @needs_torch
+@pytest.mark.thorough
 def test_torchrun_and_its_restart(job, tmp_path):
     worker = tmp_path / "worker.py"
     source = """
@@ -146,6 +147,7 @@ def test_ddp_between_hosts_and_a_rank_that_raises_during_backward(job):
 
 
 @needs_torch
+@pytest.mark.thorough
 def test_processes_that_the_program_starts_and_a_process_alone(job):
     source = """
         def work(rank):

@@ -17,11 +17,11 @@ jobs:
   check:
     name: make ${{ matrix.target }}
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
-        target: [test, lint]
+        target: [test-all, lint]
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

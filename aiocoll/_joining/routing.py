@@ -2,12 +2,12 @@
 
 import contextlib
 import dataclasses
+import importlib
 import logging
 import os
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
 
 from aiocoll import _environment, _service, _tuning
 from aiocoll._errors import CommunicationError, MismatchError, name_ranks
@@ -17,6 +17,7 @@ from aiocoll.contract import Connect, Link, NativeLink
 
 AUTOMATIC = ("auto", "nccl")  # Both choose the host's links, and use NCCL for device arrays.
 _ENTRY_POINTS = "aiocoll.transports"
+_BUILT_IN = ("mpi", "shm")
 _logger = logging.getLogger("aiocoll")
 _found: dict[str, Connect] = {}
 
@@ -42,7 +43,12 @@ class Network:
 
 
 def find_transport(name: str) -> Connect:
+    if name in _BUILT_IN:  # The search reads every installed package's metadata, on every rank.
+        connect: Connect = importlib.import_module(f"{_ENTRY_POINTS}.{name}").connect
+        return connect
     if name not in _found:
+        from importlib import metadata
+
         published = metadata.entry_points(group=_ENTRY_POINTS)
         if name not in published.names:
             known = ", ".join([*AUTOMATIC, *sorted(published.names)])
