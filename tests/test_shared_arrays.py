@@ -152,3 +152,28 @@ async def test_a_stopped_peer_never_writes_an_array_whose_operation_has_failed(w
     await world.sendrecv(np.ones(1), 1 - world.rank, np.ones(1), 1 - world.rank)
     time.sleep(0.02)
     assert_array_equal(x, 7)
+
+
+@pytest.mark.ranks(2)
+async def test_what_an_aborting_rank_had_lent_is_not_read(world):
+    group = await world.split(0)
+    x = await group.empty(1_000_000, "float32")
+    pid = (await world.all_gather(os.getpid()))[1]
+    x.fill(1 - world.rank)
+    if world.rank == 1:
+        work = group.broadcast(x, 0)
+        os.kill(pid, signal.SIGSTOP)
+        with pytest.raises(aiocoll.PeerFailedError, match="rank 0"):
+            await work
+        assert x.max() <= 1
+        return
+    assert eventually(lambda: "State:\tT" in Path(f"/proc/{pid}/status").read_text())
+    try:
+        work = group.broadcast(x, 0)
+        assert not work.is_completed()
+        group.abort()
+        with pytest.raises(aiocoll.GroupClosedError):
+            await work
+        x.fill(7)
+    finally:
+        os.kill(pid, signal.SIGCONT)

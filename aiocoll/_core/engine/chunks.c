@@ -73,7 +73,7 @@ static bool find_inputs(Engine *engine, const Chunk *chunk)
         engine->inputs_partial[i] = is_partial(chunk, i);
         if (chunk->ports[i].peer == LOCAL)
             continue;
-        const Parcel *parcel = next_chunk(stream);
+        Parcel *parcel = next_chunk(stream);
         engine->inputs[i] = parcel->payload;
         if (parcel->header.flags & CHUNK_ANSWERED) {
             engine->inputs[i] = address_at(chunk, chunk->state->target);
@@ -81,8 +81,12 @@ static bool find_inputs(Engine *engine, const Chunk *chunk)
             Reference reference;
             memcpy(&reference, parcel->payload, sizeof reference);
             engine->inputs[i] = visit_begin(&stream->visit, reference, parcel->header.aux);
-            found &= engine->inputs[i] != NULL;
             stream->has_lent = true;
+            if (!engine->inputs[i]) {
+                parcel->header.flags |= CHUNK_TAKEN_BACK;
+                op_schedule(engine, chunk->op); /* the lender's goodbye may be here already */
+                found = false;
+            }
         }
     }
     return found;

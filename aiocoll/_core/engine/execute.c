@@ -166,6 +166,11 @@ static Progress finish_step(Engine *engine, Op *op, int index)
     return STEP_MOVED;
 }
 
+static inline bool has_chunk(const PortState *stream)
+{
+    return !list_empty(&stream->arrived) && !(next_chunk(stream)->header.flags & CHUNK_TAKEN_BACK);
+}
+
 static bool is_skipped(const Op *op, const Step *step)
 {
     char guard = 1;
@@ -188,7 +193,7 @@ static Progress advance_step(Engine *engine, Op *op, int index)
     bool waits = step->trails && state[-1].chunks <= state->chunks;
     for (int i = 0; i < step->input_count + step->output_count; i++) {
         bool is_input = i < step->input_count;
-        if (ports[i].peer == LOCAL || (is_input && !list_empty(&streams[i].arrived)))
+        if (ports[i].peer == LOCAL || (is_input && has_chunk(&streams[i])))
             continue;
         if (presence_of(context, ports[i].peer) >= LEFT)
             return fail(engine, op, OUTCOME_PEER_GONE, ports[i].peer);

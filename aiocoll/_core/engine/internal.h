@@ -30,6 +30,7 @@ enum {
     CHUNK_LENT = 1,         /* the payload is a Reference into the sender's array */
     CHUNK_WANTS_ANSWER = 2, /* where the reader may write its result */
     CHUNK_ANSWERED = 4,     /* no payload: it has been written there */
+    CHUNK_TAKEN_BACK = 8,   /* the reader's own mark, on a lent one */
 };
 
 typedef union {
