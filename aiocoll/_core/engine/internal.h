@@ -147,6 +147,7 @@ struct Engine {
     bool handed_off, yields_to_waiters;
     Link *polled;     /* a link that only polling moves, if there is one */
     int64_t stirred_at; /* when the thread last had work, or was handed some */
+    int64_t keeps_core_until;
     _Atomic int64_t next_deadline;
 };
 

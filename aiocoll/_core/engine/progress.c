@@ -15,6 +15,7 @@
 
 #define NAP MILLISECOND
 #define SPIN_BEFORE_YIELDING (20 * MICROSECOND)
+#define COSTLY_YIELD MILLISECOND
 #define THREAD_PATIENCE (100 * MICROSECOND) /* for the next chunk of a running transfer */
 #define SHORTEST_POLL (20 * MICROSECOND)
 #define POLL_BESIDE_WORK (800 * MICROSECOND) /* each takes the core from a computing caller */
@@ -40,6 +41,19 @@ static void give_way(Engine *engine)
         sched_yield();
     while (engine->contenders > 0);
     engine_lock(engine);
+}
+
+/* A busy stranger would keep the core for a whole time slice at every offer. So for a while after
+   such a loss this does nothing, and returns false. */
+static bool offer_core(Engine *engine, int64_t now)
+{
+    if (now < engine->keeps_core_until)
+        return false;
+    give_way(engine);
+    int64_t lost = clock_now() - now;
+    if (lost > COSTLY_YIELD && !engine->settings.oversubscribed)
+        engine->keeps_core_until = now + smaller(32 * lost, SECOND);
+    return true;
 }
 
 static void kick(Engine *engine)
@@ -145,7 +159,7 @@ static bool work(Engine *engine, const Op *op, int64_t patience, int64_t until, 
                 return worked;
             /* The peer that this rank waits for may be waiting for this core. */
             if (engine->settings.oversubscribed || now - idle_since >= SPIN_BEFORE_YIELDING)
-                give_way(engine);
+                offer_core(engine, now);
         }
     }
 }
@@ -230,10 +244,10 @@ static void *progress_thread(void *argument)
         for (int i = 0; i < engine->link_count; i++)
             engine->links[i]->flush(engine->links[i]);
         /* A waiter that this thread has woken, or its loop's timers, may need this core. */
-        bool yield = rest == 0 && engine->handed_off && engine->yields_to_waiters;
+        if (rest == 0 && engine->handed_off && engine->yields_to_waiters
+            && !offer_core(engine, clock_now()))
+            rest = MICROSECOND; /* a sleep makes way too, and keeps this thread's share */
         engine_unlock(engine);
-        if (yield)
-            sched_yield();
 
         int events;
         do {
