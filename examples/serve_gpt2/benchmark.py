@@ -63,10 +63,12 @@ async def main(world, options):
     }
     for streams in options.streams:
         rates, texts = {label: [] for label in models}, []
+        order = list(models)
         for _ in range(options.rounds):
-            for label, model in models.items():
+            order[1:] = reversed(order[1:])  # Whichever follows the lone rank finds cold cores.
+            for label in order:
                 await world.barrier()  # The other ranks sleep here while one works alone.
-                if model:
+                if model := models[label]:
                     text, rate = await decode(model, streams, options.tokens)
                     texts.append(text)
                     rates[label].append(rate)
@@ -86,6 +88,6 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--tokens", type=int, default=20)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10)
     options = parser.parse_args()
     aiocoll.run(lambda world: main(world, options))
