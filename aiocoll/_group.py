@@ -261,8 +261,7 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
         """
 
         def start(work: "Work[Any]", seconds: float) -> None:
-            number = next(self._shrink_numbers)
-            _service.call_soon(lambda: self._runtime.shrinking.begin(work, number, seconds))
+            self._runtime.shrinking.begin(work, next(self._shrink_numbers), seconds)
 
         return self._manual(
             "shrink", start, sync_op=sync_op, use_calc_stream=use_calc_stream, timeout=timeout

@@ -15,6 +15,7 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from aiocoll import _service
 from aiocoll._calls import Presence
 from aiocoll._core.native import Work
 from aiocoll._errors import CommunicationError, OperationTimeout, name_ranks
@@ -54,15 +55,22 @@ class Shrinking:
         self._attempts: dict[tuple[int, int], _Attempt] = {}
 
     def begin(self, work: "Work[Any]", number: int, seconds: float) -> None:
+        """On the caller's thread, so that peers hear of it before they hear of a later close."""
         group: ProcessGroup = work._group
-        self._attempts[group._context, number] = _Attempt(work, time.monotonic() + seconds)
-        self._say(group, number, group._members, says="here")
+        own = self._runtime.network.rank
+        self._say(group, number, set(group._members) - {own}, says="here")
+
+        def take_up() -> None:
+            self._attempts[group._context, number] = _Attempt(work, time.monotonic() + seconds)
+            self._say(group, number, [own], says="here")
+
+        _service.call_soon(take_up)
 
     def _say(self, group: "ProcessGroup", number: int, peers: Any, **fields: Any) -> None:
         for peer in peers:
             if peer == self._runtime.network.rank:
                 self._note(peer, group._context, number, **fields)
-            elif group._presence(group._members.index(peer))[0] == Presence.PRESENT:
+            elif group._presence(group._members.index(peer))[0] < Presence.LEFT:
                 self._runtime.tell(peer, "shrink", context=group._context, number=number, **fields)
 
     def hear(self, peer: int, _topic: str, fields: dict[str, Any]) -> None:
@@ -86,10 +94,15 @@ class Shrinking:
 
     def _step(self, attempt: _Attempt, number: int, now: float) -> bool:
         group: ProcessGroup = attempt.work._group
-        members = enumerate(group._members)
-        gone = {peer for member, peer in members if group._presence(member)[0] != Presence.PRESENT}
+        presences = {peer: group._presence(rank)[0] for rank, peer in enumerate(group._members)}
         self._runtime.read_notices()  # Second, so that it has the last words of the departed.
         heard = self._heard.setdefault(group._context, {}).setdefault(number, _Heard())
+        gone = {
+            peer
+            for peer, presence in presences.items()
+            # A rank that is closing still finishes a shrink that it had started.
+            if presence > (Presence.LEAVING if peer in heard.here else Presence.PRESENT)
+        }
         if attempt.survivors is None:
             attempt.suspects |= gone
             self._try_to_decide(attempt, number, heard, now)

@@ -246,6 +246,33 @@ class TestSignals:
             os.kill(pids[0], signal.SIGCONT)
 
 
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("closers", [[0], [1], [0, 1, 2]])
+async def test_closing_lets_a_started_shrink_finish(world, closers):
+    old = await world.split(0)
+    await asyncio.sleep(0.05 * world.rank)
+    work = old.shrink()
+    if world.rank in closers:
+        await old.aclose()
+    async with await work as new:
+        assert new.ranks == [0, 1, 2]
+        assert await new.all_reduce(1) == 3
+
+
+@pytest.mark.ranks(3)
+async def test_a_shrink_does_not_wait_for_a_rank_that_is_only_closing(world):
+    old = await world.split(0)
+    if world.rank == 0:
+        sent = old.send(np.ones(1_000_000), 1)
+        await old.aclose()
+        await sent
+        return
+    async with await old.shrink() as new:
+        assert new.ranks == [1, 2]
+    if world.rank == 1:
+        assert (await old.recv(np.zeros(1_000_000), 0) == 1).all()
+
+
 def process_state(pid):
     with open(f"/proc/{pid}/stat") as stat:
         return stat.read().rpartition(")")[2].split()[0]
