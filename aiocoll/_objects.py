@@ -47,13 +47,24 @@ class ObjectOperations(Group):
         data = self._serializer.dumps(obj)
         return np.frombuffer(data.encode() if isinstance(data, str) else data, np.uint8)
 
-    def _unpack_all(self, packets: list[memoryview]) -> list[Any]:
+    def _unpack(self, packet: memoryview) -> Any:
         if self._serializer is None:
-            return [unpack_object(packet) for packet in packets]
-        return [self._serializer.loads(bytes(packet)) for packet in packets]
+            return unpack_object(packet)
+        return self._serializer.loads(bytes(packet))
+
+    def _unpack_all(self, packets: list[memoryview]) -> list[Any]:
+        """There is one from each rank, or none."""
+        objects = []
+        for source, packet in enumerate(packets):
+            try:
+                objects.append(self._unpack(packet))
+            except Exception as error:
+                error.add_note(f"The object came from rank {source}.")
+                raise
+        return objects
 
     def _unpack_one(self, packets: list[memoryview]) -> Any:
-        return self._unpack_all(packets)[0] if packets else None
+        return self._unpack(packets[0]) if packets else None
 
     def send_object(
         self, obj: Any, dst: int | None, tag: int = 0, **options: Unpack[MessageOptions]

@@ -3,7 +3,8 @@
 `group=None` is the oldest open world group. As in Paddle, `src` and `dst` are world ranks.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -63,6 +64,17 @@ def _is_list(x: Any) -> bool:
 def _fill_if_empty(outputs: Any, models: Sequence[Any]) -> None:
     if isinstance(outputs, list) and not outputs:
         outputs.extend(map(_arrays.empty_like, models))
+
+
+@contextlib.contextmanager
+def _unfilled_on_failure(outputs: Any) -> Iterator[None]:
+    was_empty = isinstance(outputs, list) and not outputs
+    try:
+        yield
+    except BaseException:
+        if was_empty:
+            outputs.clear()
+        raise
 
 
 def _stacked(x: Any, size: int, model: Any, role: str, *, cut: bool = False) -> Any:
@@ -140,7 +152,8 @@ def all_gather(
     """Put every rank's `tensor` in an array (joined along axis 0) or a list, which may be empty."""
     group = _or_world(group)
     out = _stacked(tensor_or_tensor_list, group.size, tensor, "tensor_or_tensor_list")
-    return group.all_gather(tensor, out=out, sync_op=sync_op, use_calc_stream=use_calc_stream)
+    with _unfilled_on_failure(tensor_or_tensor_list):
+        return group.all_gather(tensor, out=out, sync_op=sync_op, use_calc_stream=use_calc_stream)
 
 
 def gather(
@@ -155,7 +168,8 @@ def gather(
     group = _or_world(group)
     out = _stacked([] if gather_list is None else gather_list, group.size, tensor, "gather_list")
     root = _member(group, dst, "dst")
-    return group.gather(tensor, root, out=out, sync_op=sync_op, use_calc_stream=use_calc_stream)
+    with _unfilled_on_failure(gather_list):
+        return group.gather(tensor, root, out=out, sync_op=sync_op, use_calc_stream=use_calc_stream)
 
 
 def scatter(
@@ -200,7 +214,8 @@ def alltoall(
     if _is_list(x) and x:
         out = _stacked(out, group.size, x[0], "out_tensor_or_tensor_list", cut=True)
         x = _stacked(x, group.size, x[0], "in_tensor_or_tensor_list", cut=True)
-    return group.all_to_all(x, out=out, sync_op=sync_op, use_calc_stream=use_calc_stream)
+    with _unfilled_on_failure(out_tensor_or_tensor_list):
+        return group.all_to_all(x, out=out, sync_op=sync_op, use_calc_stream=use_calc_stream)
 
 
 def _cut_rows(array: Array, sizes: Sequence[int] | None, size: int, role: str) -> list[Array]:

@@ -107,6 +107,17 @@ class TestStream:
         stream.gather(rows(world.rank), gathered, dst=1)
         assert_array_equal(gathered, both if world.rank else [])
 
+    def test_a_failed_call_leaves_an_empty_list_empty(self, world):
+        x, out = np.ones(2 + world.rank), []
+        for call in (
+            lambda: stream.all_gather(out, x),
+            lambda: stream.gather(x, out),
+            lambda: stream.alltoall(out, [x, x]),
+        ):
+            with pytest.raises(aiocoll.MismatchError):
+                call()
+            assert out == []
+
     def test_scatters_take_an_array_or_a_list(self, world):
         for form in (lambda x: x, lambda x: np.split(x, 2)):
             out, mine = rows(9), slice(2 * world.rank, 2 * world.rank + 2)

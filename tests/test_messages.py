@@ -135,6 +135,19 @@ class Unloadable:
         return int, ("not a number",)
 
 
+async def test_an_object_that_cannot_be_loaded_names_its_sender(world):
+    if world.rank == 1:
+        await world.send_object(Unloadable(), 0)
+        await world.broadcast_object(Unloadable(), 1)
+    else:
+        with pytest.raises(ValueError, match="from rank 1"):
+            await anext(world.messages())
+        with pytest.raises(ValueError, match="from rank 1"):
+            await world.broadcast_object(None, 1)
+    with pytest.raises(ValueError, match="from rank 1"):
+        await world.all_gather_object(Unloadable() if world.rank else "fine")
+
+
 async def test_an_object_that_cannot_be_loaded_raises_at_the_receiver(world):
     for obj in (Unloadable(), "next"):
         await world.send_object(obj, 1 - world.rank)

@@ -200,6 +200,8 @@ cdef class Work:
                 self.value = self.finish(self.value)
             except Exception as error:
                 self.value, self.error = None, error
+                if self.op.peer != ANY_RANK and self.op.peer != self.group.rank:
+                    error.add_note(f"{self._call()} got this from rank {self.op.peer}.")
             self.finish = None
         return 0
 
