@@ -6,6 +6,7 @@ import ctypes
 import dataclasses
 import functools
 import gc
+import logging
 import re
 import threading
 import time
@@ -174,6 +175,55 @@ async def test_a_view_is_found_in_any_kind_of_value(wrap):
     graph.add(np.sum, reads="x", writes="total")
     wrap(x)
     assert await graph.run({"x": x}, "total") == [4]
+
+
+def dict_with_attribute():
+    holder = type("Holder", (dict,), {})()
+    holder.weights = np.zeros(2)
+    return holder, lambda value: value.weights
+
+
+def nested_objects():
+    layer = types.SimpleNamespace(dense=Derived(np.zeros(2)), log=logging.getLogger())
+    model = layer.owner = types.SimpleNamespace(layers=[layer])
+    return model, lambda value: value.layers[0].dense.weights
+
+
+def masked_array():
+    return np.ma.array([1.0, 2.0], mask=[0, 0]), lambda value: value.mask
+
+
+def parameter():
+    torch = pytest.importorskip("torch")
+    weight = torch.nn.Parameter(torch.ones(2))
+    weight.grad = torch.zeros(2)
+    return weight, lambda value: value.grad
+
+
+def nested_module():
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(1, 2)), torch.nn.LazyLinear(1))
+    model[0][0].bias.grad = torch.zeros(2)
+    return model, lambda value: value[0][0].bias.grad
+
+
+@pytest.mark.parametrize(
+    "make", [dict_with_attribute, nested_objects, masked_array, parameter, nested_module]
+)
+async def test_an_array_that_a_value_carries_is_ordered_with_it(make):
+    (value, part_of), graph = make(), Graph()
+    graph.add(part_of, reads="whole", writes="part")
+    graph.add(late(lambda part: part.__setitem__(..., 1)), updates="part")
+    graph.add(lambda whole: float(part_of(whole).sum()), reads="whole", writes="total")
+    assert await graph.run({"whole": value}, "total") == [2]
+
+
+async def test_a_lazy_torch_module_is_a_step():
+    torch, graph = pytest.importorskip("torch"), Graph()
+    graph.add(torch.nn.LazyLinear(3), reads="x", writes="y")
+    graph.add(torch.relu_, updates="y")
+    [y] = await graph.run({"x": torch.ones(2)}, "y")
+    assert y.shape == (3,)
 
 
 async def test_one_object_under_two_names():

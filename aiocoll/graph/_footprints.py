@@ -8,17 +8,22 @@ import mmap
 import sys
 import types
 from array import array as TypedArray
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from aiocoll import ProcessGroup
 
 _CONSTANTS = (int, float, complex, str, bytes, range, slice, type(None), np.number, np.bool_)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 PLAIN_TYPES = frozenset({bool, *_CONSTANTS})
 _BUFFERS = (memoryview, bytearray, mmap.mmap, TypedArray, ctypes.Array)
+_MOVABLE_BUFFERS = (bytearray, TypedArray)
 _SEQUENCES = (list, tuple, collections.deque)
 _DLPACK_HOST_DEVICES = (1, 3)
+_PACKAGES_OF_MACHINERY = ("asyncio", "concurrent", "logging", "multiprocessing", "threading")
+_DEEPEST_ATTRIBUTE = 8
 _MOST_CAPTURED = 256  # Items looked at for one function, which may well refer to a whole data set.
 
 
@@ -89,7 +94,10 @@ def _of_numpy(array: Any, owner: Any) -> list[Span]:
 
 
 def _of_tensor(tensor: Any) -> list[Span] | None:
-    if tensor.layout != sys.modules["torch"].strided or tensor.is_nested or tensor.is_meta:
+    torch = sys.modules["torch"]
+    if torch.nn.parameter.is_lazy(tensor):
+        return None
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
         return None
     size = tensor.element_size()
     strides = [step * size for step in tensor.stride()]
@@ -106,13 +114,17 @@ def _of_device_array(array: Any) -> list[Span]:
     return [Span(start, start + length, None, array, True)] if length else []
 
 
+def _type_if_imported(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(module), name, ())
+
+
 def array_spans(value: Any) -> list[Span] | None:
     """None if it is no array."""
     if isinstance(value, np.ndarray):
         return _of_numpy(value, value)
     if isinstance(value, np.flatiter):
         return _of_numpy(value.base, value)
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if isinstance(value, _type_if_imported("torch", "Tensor")):
         return _of_tensor(value)
     if hasattr(type(value), "__cuda_array_interface__") or (
         "__cuda_array_interface__" in _attributes(value)
@@ -142,35 +154,56 @@ def _attributes(value: Any) -> dict[str, Any]:
     }
 
 
+def _arrays_carried_by(value: Any) -> list[Any]:
+    """By an array besides its elements, or by a torch module at any depth."""
+    tensor_type = _type_if_imported("torch", "Tensor")
+    if isinstance(value, _type_if_imported("torch.nn", "Module")):
+        return [*value.parameters(), *value.buffers()]
+    if isinstance(value, _type_if_imported("numpy.ma", "MaskedArray")):
+        return [value.mask]  # Not its fill value, which unrelated results share.
+    if type(value) is np.ndarray or not isinstance(value, (np.ndarray, tensor_type)):
+        return []
+    found = list(_attributes(value).values())
+    if isinstance(value, tensor_type) and (value.is_leaf or value.retains_grad):
+        found.append(value.grad)
+    return [each for each in found if isinstance(each, (np.ndarray, tensor_type))]
+
+
+def _is_machinery(value: Any) -> bool:
+    """Loggers, loops and groups lead to much of the heap, and to none of a user's data."""
+    package = str(type(value).__module__).partition(".")[0]
+    return isinstance(value, ProcessGroup) or package in _PACKAGES_OF_MACHINERY
+
+
 def footprint(value: Any) -> list[Span]:
-    """It looks inside lists, tuples and dicts, and at the attributes of one level of objects."""
+    """It looks inside lists, tuples and dicts, and a few attributes deep."""
     if type(value) is np.ndarray:
         return _of_numpy(value, value)
     if type(value) in PLAIN_TYPES:
         return []
     spans: list[Span] = []
-    seen: set[int] = set()
-    stack = [(value, True)]
-    while stack:
-        item, may_open = stack.pop()
-        if isinstance(item, _CONSTANTS + _CODE) or id(item) in seen:
-            continue
-        seen.add(id(item))
-        found = array_spans(item)
-        spans += found or ()
-        if found is not None and not isinstance(item, bytearray | TypedArray):  # Those can move.
-            continue
-        if not isinstance(item, tuple):
-            spans.append(Span(id(item), id(item), None, item))
-        inside: Iterable[Any] = ()
-        if isinstance(item, _SEQUENCES):
-            inside = list(item)
-        elif isinstance(item, dict):
-            inside = list(item.values())
-        elif may_open:
-            inside, may_open = list(_attributes(item).values()), False
-        if not PLAIN_TYPES.issuperset(map(type, inside)):
-            stack += [(each, may_open) for each in inside]
+    seen: dict[int, Any] = {}  # They are kept, or a temporary's id could pass to another.
+    level = [value]
+    for depth in range(_DEEPEST_ATTRIBUTE + 1):
+        attributes: list[Any] = []
+        while level:
+            item = level.pop()
+            if isinstance(item, _CONSTANTS + _CODE) or id(item) in seen:
+                continue
+            seen[id(item)] = item
+            level += _arrays_carried_by(item)
+            found = array_spans(item)
+            spans += found or ()
+            if found is not None and not isinstance(item, _MOVABLE_BUFFERS):
+                continue
+            if depth <= 1 and not isinstance(item, tuple):
+                spans.append(Span(id(item), id(item), None, item))
+            if isinstance(item, (*_SEQUENCES, dict)):
+                inside = list(item.values() if isinstance(item, dict) else item)
+                level += () if PLAIN_TYPES.issuperset(map(type, inside)) else inside
+            if depth == 0 or not _is_machinery(item):
+                attributes += _attributes(item).values()
+        level = attributes
     return spans
 
 
