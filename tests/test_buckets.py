@@ -161,3 +161,15 @@ async def test_a_refused_gradient_leaves_the_step_whole():
         for options in {"op": "mean"}, {"bucket_bytes": 0}:
             with pytest.raises(ValueError, match=next(iter(options))):
                 GradientBuckets(groups[0], **options)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+async def test_subclasses_of_ndarray(world):
+    buckets, gradients = GradientBuckets(world, op="sum"), [np.matrix(np.ones((2, 2))), np.ones(3)]
+    for gradient in gradients:
+        buckets.add(gradient)
+    with pytest.raises(TypeError, match="mask"):
+        buckets.add(np.ma.ones(2))
+    await buckets.flush()
+    assert all((gradient == 2).all() for gradient in gradients)

@@ -78,7 +78,12 @@ class GradientBuckets:
 
     def add(self, grad: Array) -> None:
         """Never waits. Leave `grad` alone from now until the Work of `flush` has finished."""
-        place = HOST if type(grad) is np.ndarray else Place.of(grad, "a gradient")
+        if type(grad) is np.ndarray:
+            place = HOST
+        elif (place := Place.of(grad, "a gradient")) is HOST:
+            if isinstance(grad, np.ma.MaskedArray):
+                raise TypeError("a masked gradient would lose its mask; pass grad.data")
+            grad = np.asarray(grad)  # A subclass may have its own idea of being flattened.
         if place is HOST:
             if not grad.flags.writeable:
                 raise ValueError("a gradient is reduced in place, and this one is read-only")
