@@ -144,6 +144,15 @@ def test_version_1_results_are_read_and_their_text_stays_text(run, tmp_path):
     assert "format version 2" in run(*BENCH, "--load", "new.json", exit_code=2).stderr
 
 
+def test_the_surroundings_cause_no_traceback(run):
+    result = run(*BENCH, "-n", "1", exit_code=2, AIOCOLL_TRACE=os.devnull)
+    assert "error: AIOCOLL_TRACE" in result.stderr and "Traceback" not in result.stderr
+    load = [*AIOCOLL, "bench", "--load", SAVED]
+    result = run("sh", "-c", '"$@" --json > /dev/full', "sh", *load, exit_code=2)
+    assert result.stderr.count("\n") == 1
+    run(*load, "--plot", "a.svg", MPLBACKEND="absent")
+
+
 def test_a_terminal_gets_progress():
     screen, terminal = pty.openpty()
     with open(screen, "rb", buffering=0) as screen, open(terminal, "wb") as terminal:

@@ -156,6 +156,11 @@ def test_a_bad_setting(doctor):
     assert "AIOCOLL_ variable" in problem and "not 'pigeon'" in problem
 
 
+def test_a_trace_directory_that_cannot_be_written(doctor, bare_python):
+    (problem,) = doctor(python=bare_python, AIOCOLL_TRACE=os.devnull).problems
+    assert "unset AIOCOLL_TRACE" in problem
+
+
 @pytest.mark.thorough
 def test_too_low_a_thread_level(doctor):
     found = doctor(MPI4PY_RC_THREAD_LEVEL="funneled")

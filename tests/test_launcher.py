@@ -293,6 +293,17 @@ def test_the_first_failure_is_reported_and_the_others_may_clean_up(start, failur
     assert result == (code, b"cleaned up\n", f"last words\naiocoll: rank 1 {how}\n".encode())
 
 
+def test_an_endless_grace_lets_the_others_finish(start):
+    script = """
+        if rank == 0:
+            sys.exit(3)
+        wait_until(lambda: has_exited(0))
+        print("finished")
+    """
+    code, stdout, _ = finish(start(script, "-n 2", env={"AIOCOLL_GRACE": "inf"}))
+    assert (code, stdout) == (3, b"finished\n")
+
+
 def test_ranks_that_outstay_the_grace_get_term_and_then_kill(start):
     script = """
         signal.signal(signal.SIGTERM, lambda *_: print(rank, "got TERM"))

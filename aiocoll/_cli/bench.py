@@ -221,7 +221,11 @@ def _status_line(stream_name: str | None, text: str) -> Iterator[None]:
 
 
 def _run_as_rank(arguments: argparse.Namespace, comm: Intracomm | None) -> int:
+    has_joined = False
+
     async def main(world: aiocoll.ProcessGroup) -> int:
+        nonlocal has_joined
+        has_joined = True
         mpi_library = None if comm is None else library_name()
         setup = bench_report.Setup(
             arguments.op, arguments.dtype, world.size, arguments.transport, mpi_library
@@ -252,6 +256,10 @@ def _run_as_rank(arguments: argparse.Namespace, comm: Intracomm | None) -> int:
         return aiocoll.run(main, transport=arguments.transport)
     except (aiocoll.CommunicationError, MemoryError) as error:
         raise CommandError(str(error) or "there is not enough memory for that size") from None
+    except ValueError as error:
+        if has_joined:
+            raise
+        raise CommandError(str(error)) from None  # An environment variable of aiocoll's.
 
 
 def _conclude(
@@ -269,12 +277,11 @@ def _conclude(
             complaints.append(f"cannot write {name}: {error.strerror}")
 
     document = bench_report.json_document(setup, measurements)
-    if arguments.json == _STDOUT:
-        print(document, flush=True)
-    elif arguments.json is not None:
+    if arguments.json not in (None, _STDOUT):
         save(arguments.json, f"{document}\n".encode())
     if arguments.plot is not None:
         save(arguments.plot, bench_plot.draw(setup, measurements, arguments.plot))
     for complaint in complaints:
         print(f"aiocoll bench: {plain(complaint)}", file=sys.stderr)
-    return 1 if complaints else 0
+    exit_code = show([document]) if arguments.json == _STDOUT else 0
+    return 1 if complaints else exit_code

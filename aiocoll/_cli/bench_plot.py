@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -37,6 +38,7 @@ def check(name: str) -> None:
 
 def draw(setup: bench_report.Setup, measurements: Sequence[Measurement], name: str) -> bytes:
     """The content of a file of that name."""
+    os.environ.pop("MPLBACKEND", None)  # Unused, but one that is not installed fails the import.
     import matplotlib
     from matplotlib.figure import Figure
 

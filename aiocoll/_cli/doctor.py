@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import socket
 import sys
 from collections import defaultdict
@@ -223,6 +224,8 @@ def _judge(report: Report, launcher: str, job: Result, *, is_explained: bool = F
     )
     if "error" in job.facts:
         trouble = f"failed: {job.facts['error']}"
+        if variable := re.match(r"AIOCOLL_[A-Z_]+", job.facts["error"]):
+            fix = f"correct or unset {variable[0]}"
     elif job.failure is not None:
         trouble = job.failure
     else:

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import math
 import os
 import sys
 
@@ -26,7 +27,7 @@ def add_parser(subparsers: Subparsers) -> None:
     )
     parser.add_argument(
         "--grace",
-        type=seconds,
+        type=_grace,
         metavar="SECONDS",
         help="how long the other ranks may run after one fails "
         f"(default: $AIOCOLL_GRACE, else {DEFAULT_GRACE:g})",
@@ -68,8 +69,12 @@ def _python_command(program: list[str], *, is_module: bool) -> list[str]:
     return [sys.executable, *end_of_options, *program]
 
 
+def _grace(text: str) -> float:
+    return math.inf if text.strip().lower() in ("inf", "infinity") else seconds(text)
+
+
 def _grace_from_environment() -> float:
     try:
-        return seconds(os.environ.get("AIOCOLL_GRACE") or str(DEFAULT_GRACE))
+        return _grace(os.environ.get("AIOCOLL_GRACE") or str(DEFAULT_GRACE))
     except argparse.ArgumentTypeError as error:
         raise CommandError(f"AIOCOLL_GRACE: {error}") from None
