@@ -218,6 +218,40 @@ async def test_an_array_that_a_value_carries_is_ordered_with_it(make):
     assert await graph.run({"whole": value}, "total") == [2]
 
 
+async def test_what_one_container_gains_is_ordered_with_another_that_shares_its_items():
+    layer, graph = types.SimpleNamespace(grad=None), Graph()
+    graph.add(lambda model: setattr(model[0], "grad", np.zeros(2)), updates="model")
+    graph.add(lambda model: model[0].grad, reads="model", writes="grad")
+    graph.add(late(increment), updates="grad")
+    graph.add(lambda optimizer: optimizer["layer"].grad.sum(), reads="optimizer", writes="total")
+    assert await graph.run({"model": [layer], "optimizer": {"layer": layer}}, "total") == [2]
+
+
+async def test_an_object_deep_in_another_is_ordered_with_it():
+    inner, graph = types.SimpleNamespace(fitted=False), Graph()
+    outer = types.SimpleNamespace(pipeline=types.SimpleNamespace(steps=[inner]))
+    outer.pipeline.owner = weakref.proxy(set())  # Dead at once.
+    graph.add(late(lambda inner: setattr(inner, "fitted", True)), updates="inner")
+    graph.add(lambda outer: outer.pipeline.steps[0].fitted, reads="outer", writes="fitted")
+    assert await graph.run({"inner": inner, "outer": outer}, "fitted") == [True]
+
+
+async def test_results_may_share_a_nested_constant():
+    class Batch:
+        defaults = types.SimpleNamespace(mean=np.zeros(2))
+
+        def __init__(self, *_like):
+            self.x, self.settings = np.zeros(2), self.defaults
+
+    graph = Graph()
+    graph.add(late(lambda: Batch()), writes="a")
+    graph.add(lambda a: increment(a.x), updates="a")
+    graph.add(lambda: Batch(), writes="b")
+    graph.add(lambda b: increment(b.x), updates="b")
+    graph.add(Batch, reads="a", writes="c", fresh=True)
+    assert [each.x.sum() for each in await graph.run({}, ["a", "b", "c"])] == [2, 2, 0]
+
+
 async def test_a_lazy_torch_module_is_a_step():
     torch, graph = pytest.importorskip("torch"), Graph()
     graph.add(torch.nn.LazyLinear(3), reads="x", writes="y")

@@ -3,10 +3,12 @@
 import collections
 import contextlib
 import ctypes
+import enum
 import functools
 import mmap
 import sys
 import types
+import weakref
 from array import array as TypedArray
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +22,7 @@ _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 PLAIN_TYPES = frozenset({bool, *_CONSTANTS})
 _BUFFERS = (memoryview, bytearray, mmap.mmap, TypedArray, ctypes.Array)
 _MOVABLE_BUFFERS = (bytearray, TypedArray)
+_IMMUTABLE = (tuple, frozenset, enum.Enum, np.dtype)
 _SEQUENCES = (list, tuple, collections.deque)
 _DLPACK_HOST_DEVICES = (1, 3)
 _PACKAGES_OF_MACHINERY = ("asyncio", "concurrent", "logging", "multiprocessing", "threading")
@@ -35,6 +38,7 @@ class Span(NamedTuple):
     layout: tuple[int, tuple[int, ...], tuple[int, ...], int] | None  # None if it has no gaps.
     owner: Any
     on_device: bool = False
+    is_remote: bool = False  # Behind several attributes, where sharing a constant is no mistake.
 
 
 class _Outline:
@@ -175,6 +179,23 @@ def _is_machinery(value: Any) -> bool:
     return isinstance(value, ProcessGroup) or package in _PACKAGES_OF_MACHINERY
 
 
+def _inspect(item: Any, items: list[Any], attributes: list[Any] | None) -> list[Span]:
+    """Its own spans. What it holds is added to the lists."""
+    if isinstance(item, _CONSTANTS + _CODE):
+        return []
+    items += _arrays_carried_by(item)
+    spans = array_spans(item)
+    if spans is not None and not isinstance(item, _MOVABLE_BUFFERS):
+        return spans
+    if isinstance(item, (*_SEQUENCES, dict)):
+        inside = list(item.values() if isinstance(item, dict) else item)
+        items += () if PLAIN_TYPES.issuperset(map(type, inside)) else inside
+    if attributes is not None:
+        attributes += _attributes(item).values()
+    identity = [] if isinstance(item, _IMMUTABLE) else [Span(id(item), id(item), None, item)]
+    return [*(spans or ()), *identity]
+
+
 def footprint(value: Any) -> list[Span]:
     """It looks inside lists, tuples and dicts, and a few attributes deep."""
     if type(value) is np.ndarray:
@@ -188,21 +209,16 @@ def footprint(value: Any) -> list[Span]:
         attributes: list[Any] = []
         while level:
             item = level.pop()
-            if isinstance(item, _CONSTANTS + _CODE) or id(item) in seen:
+            if type(item) in PLAIN_TYPES or id(item) in seen:
                 continue
             seen[id(item)] = item
-            level += _arrays_carried_by(item)
-            found = array_spans(item)
-            spans += found or ()
-            if found is not None and not isinstance(item, _MOVABLE_BUFFERS):
-                continue
-            if depth <= 1 and not isinstance(item, tuple):
-                spans.append(Span(id(item), id(item), None, item))
-            if isinstance(item, (*_SEQUENCES, dict)):
-                inside = list(item.values() if isinstance(item, dict) else item)
-                level += () if PLAIN_TYPES.issuperset(map(type, inside)) else inside
-            if depth == 0 or not _is_machinery(item):
-                attributes += _attributes(item).values()
+            with contextlib.suppress(ReferenceError):  # A weak proxy whose object has gone.
+                if depth <= 1:
+                    is_closed = depth and _is_machinery(item)
+                    spans += _inspect(item, level, None if is_closed else attributes)
+                elif not _is_machinery(item):
+                    found = _inspect(item, level, attributes)
+                    spans += [span._replace(is_remote=True) for span in found]
         level = attributes
     return spans
 
@@ -236,7 +252,9 @@ def captured_arrays(function: Any) -> list[Any]:
         found = [each for holder in holders[:_MOST_CAPTURED] for each in _references(holder)]
         holders = []
         for item in found:
-            if type(item) in PLAIN_TYPES or isinstance(item, type | types.ModuleType):
+            if type(item) in PLAIN_TYPES or type(item) in weakref.ProxyTypes:
+                continue
+            if isinstance(item, type | types.ModuleType):
                 continue
             if isinstance(item, types.FunctionType) or array_spans(item) is None:
                 holders.append(item)

@@ -8,7 +8,7 @@ step that it conflicts with.
 import bisect
 import heapq
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from aiocoll.graph._footprints import Span, overlap
 from aiocoll.graph._plan import Hold, Plan
@@ -23,7 +23,7 @@ class _Region:
     def __init__(self, key: Hashable, span: Span, name: str) -> None:
         self.key, self.span, self.name = key, span, name
         self.entry: tuple[int, int, _Region] | None = None
-        self.slots = 0
+        self.slots: set[int] = set()
         self.neighbours: dict[_Region, None] = {}
         self.is_shared = False
         # Each pair is for steps that read, and for steps that change. The lists are heaps.
@@ -85,9 +85,9 @@ class Overlaps:
                 continue
             if region.slots or region.neighbours:
                 region.is_shared = True
-                if not known and span.low < span.high:
+                if not (known or span.is_remote) and span.low < span.high:
                     self._require_in_time(slot, region)
-            region.slots += 1
+            region.slots.add(slot)
             regions.append(region)
             for heap, holds in zip(
                 region.holds, (plan.changes[slot], plan.uses[slot]), strict=True
@@ -122,7 +122,7 @@ class Overlaps:
     def drop(self, slot: int) -> None:
         """No step will use it again, and its memory may go to another array."""
         for region in self._by_slot.pop(slot, ()):
-            region.slots -= 1
+            region.slots.discard(slot)
             if not region.slots:
                 del self._by_key[region.key]
                 if region.entry is not None:
@@ -136,6 +136,11 @@ class Overlaps:
         for region in self._by_key.values():
             region.neighbours, region.entry = {}, None
         self._searches.clear()
+
+    def sharers(self, slots: Iterable[int]) -> set[int]:
+        """The slots that hold one of the same arrays or objects as these."""
+        regions = (region for slot in slots for region in self._by_slot.get(slot, ()))
+        return {slot for region in regions for slot in region.slots}
 
     def is_shared(self, index: int) -> bool:
         """Whether the step's memory has had another name."""

@@ -86,7 +86,7 @@ def _split(step: Step, returned: Any) -> Sequence[Any]:
 def _require_fresh(step: Step, arguments: Sequence[Any], memory: _Memory) -> None:
     given = [span for value in arguments for span in footprint(value) if span.low < span.high]
     for name, (_, spans) in zip(step.writes, memory, strict=True):
-        if any(overlap(span, other) for span in spans for other in given):
+        if any(overlap(span, other) for span in spans if not span.is_remote for other in given):
             raise ValueError(f"it has fresh=True, but {name!r} shares memory with an argument")
 
 
@@ -326,11 +326,25 @@ class Run:
         if may_give_views and step.fresh and step.kind is not Kind.COMMUNICATION:
             _require_fresh(step, arguments, memory)
         if (may_give_views and not step.fresh) or _may_store(step, arguments):
-            for slot, value in zip(plan.arguments[index], arguments, strict=True):
-                # Steps may have put items into this container, which now have a second name.
-                if plan.first_change[slot] <= index and type(value) is not np.ndarray:
-                    memory.append((slot, footprint(value)))
+            memory += self._measure_containers(index, arguments)
         return memory
+
+    def _measure_containers(self, index: int, arguments: Sequence[Any]) -> _Memory:
+        """Steps may have put items into them, which now have a second name.
+
+        What a model gains, its optimizer gains too, so containers that share an item are included.
+        """
+        plan, schedule = self._plan, self._schedule
+        given = zip(plan.arguments[index], arguments, strict=True)
+        containers = {slot: value for slot, value in given if type(value) is not np.ndarray}
+        if containers and schedule.overlaps is not None:
+            with self._lock:
+                for slot in schedule.overlaps.sharers(containers):
+                    if type(schedule.values[slot]) is not np.ndarray:
+                        containers.setdefault(slot, schedule.values[slot])
+        if all(plan.first_change[slot] > index for slot in containers):
+            return []
+        return [(slot, footprint(value)) for slot, value in containers.items()]
 
     def _fail(self, index: int, started: int, error: BaseException) -> None:
         step = self._plan.steps[index]

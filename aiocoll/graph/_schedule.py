@@ -59,7 +59,7 @@ class Schedule:
                 self.values[slot] = value
         if self.overlaps is not None:
             for slot, spans in memory:
-                if spans and self.plan.uses[slot]:
+                if spans and self.plan.uses[slot] and self._uses_left[slot]:
                     self.overlaps.add(slot, spans)
         if candidates := self._retire(index):
             self._admit(candidates)
