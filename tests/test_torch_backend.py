@@ -146,6 +146,14 @@ def test_sparse_tensors_are_summed_as_on_gloo(gloo, rank, dtype):
         dist.all_reduce(ours, dist.ReduceOp.MAX)
 
 
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_sparse_tensors_in_inference_mode(rank, shape):
+    with torch.inference_mode():
+        tensor = torch.ones(shape).to_sparse()
+        dist.all_reduce(tensor)
+        assert_same(tensor.to_dense(), torch.full(shape, float(SIZE)))
+
+
 def test_only_the_number_of_elements_must_agree_and_views_are_written_through(rank):
     scalar = torch.tensor(7) if rank == 0 else torch.zeros(1, dtype=torch.int64)
     dist.broadcast(scalar, 0)

@@ -150,10 +150,10 @@ def pack_sparse(tensor: Tensor) -> Tensor:
 def sum_sparse(tensor: Tensor, packed: list[Tensor]) -> None:
     rows, axes = torch.cat(packed), tensor.sparse_dim()
     edge = axes * torch.int64.itemsize
-    indices = _dense_copy(rows[:, :edge]).view(torch.int64).T
+    indices = _dense_copy(rows[:, :edge].flatten()).view(torch.int64).view(len(rows), axes).T
     values = _dense_copy(rows[:, edge:]).view(tensor.dtype).view(len(rows), *tensor.shape[axes:])
     total = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=True)
-    with torch.no_grad():
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():  # This is another thread.
         tensor.copy_(total.coalesce())
 
 
