@@ -1,6 +1,7 @@
 """Disagreement, deadlines, and ranks that leave or die, as the other ranks see them."""
 
 import asyncio
+import contextlib
 import os
 import pickle
 import signal
@@ -271,6 +272,34 @@ async def test_a_shrink_does_not_wait_for_a_rank_that_is_only_closing(world):
         assert new.ranks == [1, 2]
     if world.rank == 1:
         assert (await old.recv(np.zeros(1_000_000), 0) == 1).all()
+
+
+@pytest.mark.ranks(3)
+async def test_a_shrink_keeps_to_the_earliest_timeout(world):
+    old = await world.split(0)
+    if world.rank < 2:  # Rank 0 leads, and would go on waiting for rank 2.
+        await old.sendrecv(b"", 1 - old.rank, bytearray(), 1 - old.rank)
+        async with await old.shrink(timeout=(600, 2)[world.rank]) as new:
+            assert new.ranks == [0, 1]
+    await world.barrier()
+
+
+@pytest.mark.ranks(3)
+async def test_nobody_waits_for_a_rank_that_aborted_during_a_shrink(world):
+    for step in range(30):
+        old = await world.split(0)
+        work = old.shrink()
+        if world.rank == step % 3:
+            time.sleep(step * 0.0003)
+            old.abort()
+            with contextlib.suppress(aiocoll.GroupClosedError):
+                (await work).abort()
+        else:
+            async with await work as new:
+                if new.size == 3:
+                    with pytest.raises(aiocoll.PeerFailedError, match=f"ank {step % 3}"):
+                        await new.barrier()
+        old.close()
 
 
 def process_state(pid):
