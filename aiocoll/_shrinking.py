@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from aiocoll import _service
-from aiocoll._calls import Presence
+from aiocoll._calls import Outcome, Presence
 from aiocoll._core.native import Work
 from aiocoll._errors import CommunicationError, OperationTimeout, name_ranks
 
@@ -199,6 +199,9 @@ class Shrinking:
                     "went on without this rank, which should now close the group",
                     missing=[group.rank],
                 )
-            work._conclude(group._subgroup(_new_context(group, number, survivors), survivors))
+            new = group._subgroup(_new_context(group, number, survivors), survivors)
+            work._conclude(new)
+            if work._call().outcome != Outcome.SUCCESS:  # An abort came first, after all.
+                new.abort()
         except CommunicationError as error:
             work._conclude(error=error)

@@ -294,11 +294,13 @@ async def test_nobody_waits_for_a_rank_that_aborted_during_a_shrink(world):
             old.abort()
             with contextlib.suppress(aiocoll.GroupClosedError):
                 (await work).abort()
+            await world.barrier()
         else:
             async with await work as new:
                 if new.size == 3:
-                    with pytest.raises(aiocoll.PeerFailedError, match=f"ank {step % 3}"):
+                    with pytest.raises(aiocoll.PeerFailedError, match=f"Rank {step % 3} called"):
                         await new.barrier()
+                await world.barrier()  # Or the other survivor might blame this one's close.
         old.close()
 
 
