@@ -18,7 +18,8 @@ SOURCES := pyproject.toml setup.py \
 	$(shell find aiocoll transports -name '*.p[xy][dix]' ! -name '*.pyi' -o -name '*.[ch]')
 SUITES := test-host-2 test-host-1 test-mpich test-openmpi test-huge
 # The tests without MPI run in two halves, so that neither is left to finish alone.
-FIRST_HALF := tests/test_[a-f]*.py
+FIRST_HALF := tests/arrays tests/device tests/faults tests/package tests/plans tests/transports
+NOT_HUGE := --ignore tests/arrays/test_huge.py
 LEFT_OUT := and not thorough
 LEFT_OUT_UNDER_MPI = -k 'conformance or not $(filter-out $*,mpich openmpi)_will_do'
 
@@ -67,19 +68,19 @@ environments: $(foreach mpi,mpich openmpi,.venv-$(mpi)/installed .venv-$(mpi)/to
 	$(if $(WITH),$(INSTALL) $(patsubst cupy,$(CUPY),$(patsubst torch,$(TORCH),$(WITH:all=torch cupy))))
 
 test-host-1: environments
-	@.venv-mpich/$(PYTEST) -m 'not mpi $(LEFT_OUT)' $(FIRST_HALF) $(LABELLED)
+	@.venv-mpich/$(PYTEST) -m 'not mpi $(LEFT_OUT)' $(NOT_HUGE) $(FIRST_HALF) $(LABELLED)
 
 test-host-2: environments
-	@.venv-mpich/$(PYTEST) -m 'not mpi $(LEFT_OUT)' --ignore tests/test_huge.py \
-		$(addprefix --ignore=,$(wildcard $(FIRST_HALF))) $(LABELLED)
+	@.venv-mpich/$(PYTEST) -m 'not mpi $(LEFT_OUT)' $(NOT_HUGE) \
+		$(addprefix --ignore=,$(FIRST_HALF)) $(LABELLED)
 
 test-mpich test-openmpi: test-%: environments
-	@.venv-$*/$(PYTEST) -m 'mpi $(LEFT_OUT)' --ignore tests/test_huge.py \
+	@.venv-$*/$(PYTEST) -m 'mpi $(LEFT_OUT)' $(NOT_HUGE) \
 		$(LEFT_OUT_UNDER_MPI) $(LABELLED)
 
 # By itself, so that no two run at once: each takes 12 GiB.
 test-huge: environments
-	@.venv-mpich/$(PYTEST) tests/test_huge.py $(LABELLED)
+	@.venv-mpich/$(PYTEST) tests/arrays/test_huge.py $(LABELLED)
 
 test-install: .venv-build/tools
 	@.venv-build/bin/python tests/install.py --oldest $(OLDEST_PYTHON) --newest $(NEWEST_PYTHON) \
@@ -93,7 +94,10 @@ lint: .venv-mpich/installed .venv-mpich/tools .venv-mpich/with
 	@.venv-mpich/bin/ruff check $(LABELLED)
 	@.venv-mpich/bin/ruff format --check $(LABELLED)
 	@PATH=.venv-mpich/bin:$$PATH cython-lint $(filter %.pyx %.pxd %.pxi,$(SOURCES)) $(LABELLED)
-	@.venv-mpich/bin/mypy aiocoll transports $(LABELLED)
+	@# On a copy that is laid out as it installs, with transports/ inside the package.
+	@rm -rf build/typing && mkdir -p build/typing
+	@cp -rp aiocoll pyproject.toml build/typing && cp -rp transports build/typing/aiocoll
+	@cd build/typing && ../../.venv-mpich/bin/mypy --cache-dir ../../.mypy_cache aiocoll $(LABELLED)
 
 bench: $(VENV)/installed $(VENV)/tools
 	for op in all_reduce broadcast all_gather reduce_scatter all_to_all round_trip; do \

@@ -1,7 +1,6 @@
 """Collective communication for asyncio, over shared memory and MPI."""
 
 from aiocoll import stream
-from aiocoll._calls import ANY, ReduceOp
 from aiocoll._core.native import Work
 from aiocoll._errors import (
     CommunicationError,
@@ -10,9 +9,10 @@ from aiocoll._errors import (
     OperationTimeout,
     PeerFailedError,
 )
-from aiocoll._group import ProcessGroup
-from aiocoll._objects import Message, Serializer
-from aiocoll._startup import init, init_async, run
+from aiocoll._group.objects import Message, Serializer
+from aiocoll._group.process_group import ProcessGroup
+from aiocoll._init import init, init_async, run
+from aiocoll._optypes import ANY, ReduceOp
 
 __all__ = [
     "ANY",

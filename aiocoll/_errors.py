@@ -46,6 +46,10 @@ class GroupClosedError(CommunicationError):
     __module__ = "aiocoll"
 
 
+class CommandError(Exception):
+    """Something the user can put right. Shown as one line, with no traceback."""
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Such as "rank 3" or "ranks 0-2, 5"."""
     ordered = sorted(ranks)

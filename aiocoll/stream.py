@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from aiocoll import _arrays, _runtime
-from aiocoll._arrays import Assembled, Joined
-from aiocoll._calls import CollectiveOptions, ReduceOp, Request
+from aiocoll._arrays import adapters
+from aiocoll._arrays.adapters import Assembled, Joined
+from aiocoll._arrays.dtypes import Array
 from aiocoll._core.native import Work, parse_integer
-from aiocoll._dtypes import Array
-from aiocoll._group import ProcessGroup
-from aiocoll._uneven import all_to_all_into
+from aiocoll._group.process_group import ProcessGroup
+from aiocoll._group.uneven import all_to_all_into
+from aiocoll._optypes import CollectiveOptions, ReduceOp, Request
+from aiocoll._world import runtime
 
 __all__ = [
     "all_gather",
@@ -54,7 +55,7 @@ def _member(group: ProcessGroup, world_rank: Any, role: str) -> Any:
 
 
 def _or_world(group: ProcessGroup | None) -> ProcessGroup:
-    return _runtime.oldest_world() if group is None else group
+    return runtime.oldest_world() if group is None else group
 
 
 def _is_list(x: Any) -> bool:
@@ -63,7 +64,7 @@ def _is_list(x: Any) -> bool:
 
 def _fill_if_empty(outputs: Any, models: Sequence[Any]) -> None:
     if isinstance(outputs, list) and not outputs:
-        outputs.extend(map(_arrays.empty_like, models))
+        outputs.extend(map(adapters.empty_like, models))
 
 
 @contextlib.contextmanager
@@ -84,18 +85,18 @@ def _stacked(x: Any, size: int, model: Any, role: str, *, cut: bool = False) -> 
     """
 
     def build(writes: bool) -> Array:
-        part = _arrays.adapt(model, False).shape
+        part = adapters.adapt(model, False).shape
         stacked, joined = (size, *part), (size * (part[0] if part else 1), *part[1:])
         shape = joined if cut else stacked
         if not _is_list(x):
-            array = _arrays.adapt(x, writes)
+            array = adapters.adapt(x, writes)
             if array.shape not in (stacked, joined):
                 raise ValueError(f"{role} must have shape {joined}, not {array.shape}")
-            return _arrays.reshaped(array, shape)
+            return adapters.reshaped(array, shape)
         if writes:
             _fill_if_empty(x, [model] * size)
-        arrays = [_arrays.adapt(item, writes) for item in _arrays.one_per_rank(x, size, role)]
-        _arrays.require_alike(arrays, role)
+        arrays = [adapters.adapt(item, writes) for item in adapters.one_per_rank(x, size, role)]
+        adapters.require_alike(arrays, role)
         if arrays[0].shape != part:
             raise ValueError(f"the arrays in {role} must have shape {part}, not {arrays[0].shape}")
         return Joined(arrays, shape, arrays[0].dtype)
@@ -198,7 +199,7 @@ def reduce_scatter(
     """Reduce the list, or the array cut along axis 0, and put this rank's part in `tensor`."""
     group = _or_world(group)
     x = _stacked(tensor_or_tensor_list, group.size, tensor, "tensor_or_tensor_list", cut=True)
-    out = Assembled(tensor, lambda writes: np.atleast_1d(_arrays.adapt(tensor, writes)))
+    out = Assembled(tensor, lambda writes: np.atleast_1d(adapters.adapt(tensor, writes)))
     return group.reduce_scatter(x, op, out=out, sync_op=sync_op, use_calc_stream=use_calc_stream)
 
 
@@ -221,7 +222,7 @@ def alltoall(
 def _cut_rows(array: Array, sizes: Sequence[int] | None, size: int, role: str) -> list[Array]:
     rows = len(array) if array.ndim else 0
     is_given = sizes is not None and len(sizes) > 0
-    listed = _arrays.one_per_rank(sizes, size, role) if is_given else [rows // size] * size
+    listed = adapters.one_per_rank(sizes, size, role) if is_given else [rows // size] * size
     counts = [parse_integer(count, f"each of {role}") for count in listed]
     if array.ndim == 0 or min(counts) < 0 or sum(counts) != rows:
         raise ValueError(f"{role} {counts} do not add up to the rows of shape {array.shape}")
@@ -241,10 +242,10 @@ def alltoall_single(
     members = _or_world(group)
 
     def build() -> Request:
-        source, target = _arrays.adapt(in_tensor, False), _arrays.adapt(out_tensor, True)
+        source, target = adapters.adapt(in_tensor, False), adapters.adapt(out_tensor, True)
         parts = _cut_rows(source, in_split_sizes, members.size, "in_split_sizes")
         targets = _cut_rows(target, out_split_sizes, members.size, "out_split_sizes")
-        _arrays.require_alike([source, target], "in_tensor and out_tensor", from_axis=1)
+        adapters.require_alike([source, target], "in_tensor and out_tensor", from_axis=1)
         return all_to_all_into(members._seat, parts, targets, out_tensor)
 
     options: CollectiveOptions = {"sync_op": sync_op, "use_calc_stream": use_calc_stream}

@@ -13,9 +13,9 @@ from itertools import repeat
 import numpy as np
 
 import aiocoll
-from aiocoll._cli.bench import parse_sizes
-from aiocoll._cli.bench_measure import time_interleaved
-from aiocoll._cli.bench_report import format_size
+from aiocoll._cli.bench.command import parse_sizes
+from aiocoll._cli.bench.measure import time_interleaved
+from aiocoll._cli.bench.report import format_size
 
 SMALL_DICT = {"step": 1200, "loss": 0.25, "name": "resnet", "done": False}
 LARGE, ALL = "1M,16M,64M", "8,1K,32K,1M,16M,64M"

@@ -9,9 +9,9 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from plugin_suites import Suite, eventually
 from simulator import fixtures as gpu
 from support import MPI_ENVIRONMENT, MPIRUN, TINY
+from support.plugin_suites import Suite, eventually
 
 FABRICS = [
     pytest.param("", id="shm"),

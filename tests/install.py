@@ -26,7 +26,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 BEGAN = time.monotonic()
 DEADLINE = 600
-TESTS = ["test_conformance.py", "test_data.py", "test_work.py"]
+TESTS = ["transports/test_conformance.py", "arrays/test_data.py", "core/test_work.py"]
 TEST_PACKAGES = ["pytest", "pytest-asyncio", "hypothesis", "ml_dtypes", "uvloop"]
 JOB = """
 import sys, numpy as np, aiocoll

@@ -1,16 +1,13 @@
-"""What the subcommands share: their error, their launcher, and argument types."""
+"""What the subcommands share: their launcher, and argument types."""
 
 import argparse
 import math
 from typing import TypeAlias
 
-from aiocoll._environment import Launcher, detect_launcher
+from aiocoll._errors import CommandError
+from aiocoll._world.launchers import Launcher, detect_launcher
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
-
-
-class CommandError(Exception):
-    """Something the user can put right. Shown as one line, with no traceback."""
 
 
 def own_launcher() -> Launcher | None:

@@ -6,13 +6,17 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from aiocoll._cli import bench, doctor, run, status, trace
-from aiocoll._cli.arguments import CommandError
-from aiocoll._cli.trace_text import plain
+from aiocoll._cli import run
+from aiocoll._cli.bench import command as bench
+from aiocoll._cli.doctor import command as doctor
+from aiocoll._cli.status import command as status
+from aiocoll._cli.text import plain
+from aiocoll._cli.trace import command as trace
+from aiocoll._errors import CommandError
 
 # Each has `add_parser(subparsers)`, which sets `execute`: parsed arguments -> exit code.
 _SUBCOMMANDS = (run, bench, doctor, status, trace)
-_NAMES = [module.__name__.rpartition(".")[2] for module in _SUBCOMMANDS]
+_NAMES = [module.__name__.split(".")[2] for module in _SUBCOMMANDS]
 _USAGE_ERROR = 2
 
 

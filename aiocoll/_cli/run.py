@@ -6,9 +6,10 @@ import math
 import os
 import sys
 
-from aiocoll._cli.arguments import CommandError, Subparsers, rank_count, seconds
-from aiocoll._cli.foreground import run_in_foreground
-from aiocoll._environment import DEFAULT_GRACE
+from aiocoll._cli.arguments import Subparsers, rank_count, seconds
+from aiocoll._errors import CommandError
+from aiocoll._launch.foreground import run_in_foreground
+from aiocoll._settings import DEFAULT_GRACE
 
 
 def add_parser(subparsers: Subparsers) -> None:

@@ -1,0 +1,1 @@
+"""The compiled core: requests, Work, waiting, and the engine."""

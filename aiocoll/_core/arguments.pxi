@@ -32,7 +32,7 @@ cdef enum Verb:
     RECV
     MOST_VERBS = 32
 
-cdef str PACKAGE_DIRECTORY = os.path.dirname(_arrays.__file__) + os.sep
+cdef str PACKAGE_DIRECTORY = os.path.dirname(sys.modules["aiocoll"].__file__) + os.sep
 cdef object SUM = "sum"
 cdef object ANY_SOURCE = ANY
 cdef tuple REDUCE_OPS = tuple(ReduceOp)

@@ -11,7 +11,7 @@ cdef inline object box_scalar(Work work, x):
     if cnp.PyArray_CheckExact(x) or not isinstance(x, SCALAR_TYPES):
         work.value = as_result(x)
         return x
-    box, work.finish = _arrays.box_scalar(x)
+    box, work.finish = adapters.box_scalar(x)
     return box
 
 
@@ -32,7 +32,7 @@ cdef inline int sign_reduction(Work work, cnp.ndarray array, op) except -1:
     work.op.reduction = parse_reduction(op)
     work.reduces = True
     if not reduction_defined(work.op.element, work.op.reduction):
-        raise _dtypes.undefined_reduction(array.dtype, REDUCE_OPS[<int>work.op.reduction])
+        raise dtypes.undefined_reduction(array.dtype, REDUCE_OPS[<int>work.op.reduction])
     work.op.digest = mix(work.op.digest, work.op.reduction)
     return 0
 
@@ -58,8 +58,8 @@ cdef tuple spell(Shape shape, cnp.ndarray model):
 cdef int require_like(cnp.ndarray array, str role, cnp.ndarray model, Shape shape) except -1:
     if layout_of(array).code != layout_of(model).code:
         raise TypeError(
-            f"{role} must have dtype {_dtypes.name_of(model.dtype)}, "
-            f"not {_dtypes.name_of(array.dtype)}"
+            f"{role} must have dtype {dtypes.name_of(model.dtype)}, "
+            f"not {dtypes.name_of(array.dtype)}"
         )
     cdef int axis, added = shape.rows != NO_AXIS
     cdef bint fits = array.ndim == model.ndim - shape.skipped + added
@@ -84,7 +84,7 @@ cdef cnp.ndarray attach_output(Work work, out, x, cnp.ndarray source, Shape shap
         call = use_device(work, source)
         target, work.value = call.side.allocate(source, spell(shape, source), call.stream)
     else:
-        target, work.finish = _arrays.allocate_like(x, source, spell(shape, source))
+        target, work.finish = adapters.allocate_like(x, source, spell(shape, source))
         work.value = None
     attach(work, &work.views[1], target, True, None)
     return target
@@ -125,7 +125,7 @@ cdef int prepare_all_reduce(Work work, x, out, op, root) except -1:
         sign_reduction(work, source, op)
         attach(work, work.views, source, True, None)
         return work.group.choose_plan(work, 0)
-    source = as_array(_arrays.box_scalar(x)[0] if isinstance(x, SCALAR_TYPES) else x, False)
+    source = as_array(adapters.box_scalar(x)[0] if isinstance(x, SCALAR_TYPES) else x, False)
     sign_reduction(work, source, op)
     attach_output(work, out, x, source, Shape(NO_AXIS, 0))
     attach_input(work, source, 0, 1)
@@ -160,7 +160,7 @@ cdef int prepare_scan(Work work, x, out, op, root) except -1:
 cdef int prepare_all_gather(Work work, x, out, op, root) except -1:
     cdef Group group = work.group
     if not cnp.PyArray_CheckExact(x) and isinstance(x, SCALAR_TYPES):
-        x = _arrays.box_scalar(x)[0]
+        x = adapters.box_scalar(x)[0]
     cdef cnp.ndarray source = as_array(x, False)
     sign(work, source)
     attach_output(work, out, x, source, Shape(group.size, 0))

@@ -9,7 +9,7 @@ cdef extern from "numpy/arrayobject.h":
 cdef object Shadow = shadows.Shadow
 cdef object owner_of = shadows.owner_of
 cdef object cupy_type = None
-cdef bytes OPENING_ONLY = choosing.plan_for("barrier", choosing.Seat(0, 1))
+cdef bytes OPENING_ONLY = select.plan_for("barrier", select.Seat(0, 1))
 cdef uint64_t DEVICE_DIGEST = 0xde71ce
 
 
@@ -175,7 +175,7 @@ cdef int attach_uneven(Work work, transfer) except -1:
 
 cdef int attach_ticket(Work work, cnp.ndarray array) except -1:
     """A ticket stands for the array. It waits for its receive, as the array does."""
-    work.op.dtype = _dtypes.device_code(array.dtype, element_count(array))
+    work.op.dtype = dtypes.device_code(array.dtype, element_count(array))
     work.op.waits_for_receive = True
     cdef cnp.ndarray ticket = np.zeros(1, np.int64)
     work.keep(ticket)

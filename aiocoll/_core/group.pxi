@@ -2,7 +2,7 @@
 
 # From this size, an operation that asks to run by itself is worth waking a thread for.
 cdef int64_t HAND_OFF_BYTES = 256 * 1024
-cdef uint64_t OBJECT_DTYPE = _dtypes.OBJECT_CODE
+cdef uint64_t OBJECT_DTYPE = dtypes.OBJECT_CODE
 cdef int BROADCAST_OBJECT = VERB_CODES["broadcast_object"]
 
 
@@ -31,7 +31,7 @@ cdef class Group:
         self.rank, self.size, self._seat = seat.rank, seat.size, seat
         self.spans_hosts, self.ride_bytes = seat.hosts is not None, ride_bytes
         for verb in range(<int>BARRIER if self.spans_hosts else 0):
-            self.small_limits[verb] = choosing.small_limit(VERBS[verb], self.size, ride_bytes)
+            self.small_limits[verb] = select.small_limit(VERBS[verb], self.size, ride_bytes)
         self.timeout = parse_duration(timeout)
         self.default_sync = -1 if sync_op is None else bool(sync_op)
         self.plans = {}
@@ -61,7 +61,7 @@ cdef class Group:
         if self.recent_plans[verb] == NULL or self.recent_variants[verb] != choice:
             plan = self.plans.get((verb, choice))
             if plan is None:
-                plan = choosing.plan_for(VERBS[verb], self._seat, variant, size)
+                plan = select.plan_for(VERBS[verb], self._seat, variant, size)
                 plan = self.plans.setdefault((verb, choice), plan)
             self.recent_plans[verb] = <const Plan *><const char *>plan
             self.recent_variants[verb] = choice

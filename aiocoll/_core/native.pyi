@@ -5,14 +5,14 @@ from contextvars import Context
 from types import CodeType
 from typing import Any, Final, Generic, Self, TypeAlias, TypeVar, Unpack, final, overload
 
-from aiocoll._calls import AnySource, Call, CollectiveOptions, MessageOptions, ReduceOp, Request
+from aiocoll._arrays.dtypes import Array, Dtype
 from aiocoll._device.side import DeviceSide
 from aiocoll._device.transfers import Uneven
-from aiocoll._dtypes import Array, Dtype
-from aiocoll._group import ProcessGroup
-from aiocoll._joining.routing import Network
-from aiocoll._objects import Serializer
-from aiocoll._plans.choosing import Seat
+from aiocoll._group.objects import Serializer
+from aiocoll._group.process_group import ProcessGroup
+from aiocoll._optypes import AnySource, Call, CollectiveOptions, MessageOptions, ReduceOp, Request
+from aiocoll._plans.select import Seat
+from aiocoll._world.routing import Network
 from aiocoll.contract import Link
 
 _T = TypeVar("_T")

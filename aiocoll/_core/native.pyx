@@ -34,11 +34,12 @@ import weakref
 
 import numpy as np
 
-from aiocoll import _arrays, _dtypes
-from aiocoll._calls import ANY, MAX_NAME_BYTES, MAX_TAG, VERBS, Call, ReduceOp
-from aiocoll._device import shadows
+from aiocoll._arrays import adapters
+from aiocoll._arrays import dtypes
+from aiocoll._optypes import ANY, MAX_NAME_BYTES, MAX_TAG, VERBS, Call, ReduceOp
+from aiocoll._cuda import arrays as shadows
 from aiocoll._errors import CommunicationError
-from aiocoll._plans import choosing
+from aiocoll._plans import select
 
 cnp.import_array()
 
@@ -49,7 +50,7 @@ include "devices.pxi"
 include "direct.pxi"
 include "work.pxi"
 include "waking.pxi"
-include "waiting.pxi"
+include "wait.pxi"
 include "collectives.pxi"
 include "objects.pxi"
 include "regions.pxi"

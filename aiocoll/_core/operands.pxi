@@ -1,8 +1,8 @@
 # Arrays: their views for the engine, and the claims that keep two operations off the same bytes.
 
-cdef object Joined = _arrays.Joined
-cdef object Assembled = _arrays.Assembled
-cdef object adapt = _arrays.adapt
+cdef object Joined = adapters.Joined
+cdef object Assembled = adapters.Assembled
+cdef object adapt = adapters.adapt
 cdef Claim *written_memory = NULL
 cdef Claim *read_memory = NULL
 
@@ -18,7 +18,7 @@ cdef class Layout:
     cdef bytes byte_order_table
 
     def __init__(self, dtype):
-        self.code, element, self.itemsize, self.byte_order_table = _dtypes.describe(dtype)
+        self.code, element, self.itemsize, self.byte_order_table = dtypes.describe(dtype)
         self.element = <Element><int>element
         if self.byte_order_table is not None:
             self.byte_order = <const uint32_t *><const char *>self.byte_order_table

@@ -229,7 +229,7 @@ cdef class Work:
 
         A plain function runs in a thread pool, and a coroutine function on the running loop.
         """
-        from aiocoll._continuations import Continuation  # It builds on this module.
+        from aiocoll._group.then import Continuation  # It builds on this module.
 
         return Continuation(self, fn)
 

@@ -14,8 +14,8 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any, Self
 
-from aiocoll._device.seam import Event, Gpu, Stream
-from aiocoll._promises import Ending
+from aiocoll._core.promises import Ending
+from aiocoll._cuda.seam import Event, Gpu, Stream
 
 _STUCK_SECONDS = 1.0
 _SPIN_SECONDS = 0.0002

@@ -12,13 +12,13 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from aiocoll._arrays.dtypes import Array
 from aiocoll._core.native import DeviceCall, address_of
-from aiocoll._device import shadows
+from aiocoll._core.promises import Latch
+from aiocoll._cuda import arrays as shadows
+from aiocoll._cuda.packing import Scratch
+from aiocoll._cuda.seam import Stream
 from aiocoll._device.operation import Operation
-from aiocoll._device.scratch import Scratch
-from aiocoll._device.seam import Stream
-from aiocoll._dtypes import Array
-from aiocoll._promises import Latch
 
 if TYPE_CHECKING:
     from aiocoll._device.side import DeviceSide, Transport

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiocoll._core.native import DeviceCall
-from aiocoll._device import shadows
-from aiocoll._device.lanes import Breakdown, Lane
-from aiocoll._device.scratch import Scratch
-from aiocoll._device.seam import Event, Stream
-from aiocoll._promises import Ending, Latch
+from aiocoll._core.promises import Ending, Latch
+from aiocoll._cuda import arrays as shadows
+from aiocoll._cuda.packing import Scratch
+from aiocoll._cuda.seam import Event, Stream
+from aiocoll._device.communicators import Breakdown, Lane
 
 
 class Operation(Ending):

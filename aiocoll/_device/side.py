@@ -11,27 +11,29 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Protocol
 
-from aiocoll import _service, _torch_tensors
-from aiocoll._calls import Kind, Presence
+from aiocoll._arrays import torch_tensors
+from aiocoll._arrays.dtypes import Array
 from aiocoll._core.native import DeviceCall, Work
-from aiocoll._device import choice, shadows
+from aiocoll._core.promises import Ending, Latch
+from aiocoll._cuda import arrays as shadows
+from aiocoll._cuda import choice
+from aiocoll._cuda.packing import Scratch
+from aiocoll._cuda.seam import Stream
+from aiocoll._device.communicators import Breakdown, Lane
 from aiocoll._device.conductor import Conductor
-from aiocoll._device.lanes import Breakdown, Lane
+from aiocoll._device.diagnose import RollCalls
 from aiocoll._device.messages import Arrival, Messenger, SendReceive
 from aiocoll._device.operation import Operation
-from aiocoll._device.roll_call import RollCalls
-from aiocoll._device.scratch import Scratch
-from aiocoll._device.seam import Stream
 from aiocoll._device.staging import Staging
 from aiocoll._device.transfers import Even, Uneven
 from aiocoll._device.work import DeviceWork, PendingWork
-from aiocoll._dtypes import Array
 from aiocoll._errors import PeerFailedError
-from aiocoll._joining.routing import AUTOMATIC
-from aiocoll._promises import Ending, Latch
+from aiocoll._optypes import Kind, Presence
+from aiocoll._world import service
+from aiocoll._world.routing import AUTOMATIC
 
 if TYPE_CHECKING:
-    from aiocoll._group import ProcessGroup
+    from aiocoll._group.process_group import ProcessGroup
 
 _logger = logging.getLogger("aiocoll")
 _CONTROL_CONTEXT = 1 << 63
@@ -117,7 +119,7 @@ class DeviceSide:
         return self.gpu.as_stream(stream)
 
     def allocate(self, model: Array, shape: tuple[int, ...], stream: Stream) -> tuple[Array, Any]:
-        as_tensor = _torch_tensors.is_tensor(shadows.owner_of(model))
+        as_tensor = torch_tensors.is_tensor(shadows.owner_of(model))
         return shadows.allocate(self.gpu, stream, shape, model.dtype, as_tensor=as_tensor)
 
     def start_messages(
@@ -318,7 +320,7 @@ class DeviceSide:
                 self.call_soon(heard.open)
 
         if not self._is_aborted:  # Or else the service thread may be gone.
-            _service.call_soon(read)
+            service.call_soon(read)
             await heard
 
     def has_reached(self, instance: str) -> bool:

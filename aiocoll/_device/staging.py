@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from aiocoll._arrays.dtypes import Array
 from aiocoll._core.native import DeviceCall, address_of
-from aiocoll._device.lanes import Breakdown, Lane
+from aiocoll._cuda.packing import Scratch
+from aiocoll._device.communicators import Breakdown, Lane
 from aiocoll._device.operation import Operation
-from aiocoll._device.scratch import Scratch
 from aiocoll._device.transfers import Even, Uneven
-from aiocoll._dtypes import Array
 
 if TYPE_CHECKING:
     from aiocoll._device.messages import Arrival

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from aiocoll._calls import ReduceOp
-from aiocoll._device import shadows
-from aiocoll._dtypes import Array, Dtype
+from aiocoll._arrays.dtypes import Array, Dtype
+from aiocoll._cuda import arrays as shadows
+from aiocoll._optypes import ReduceOp
 
 if TYPE_CHECKING:
     from aiocoll._core.native import DeviceCall

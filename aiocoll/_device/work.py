@@ -8,15 +8,15 @@ from collections.abc import Callable
 from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from aiocoll import _torch_tensors
-from aiocoll._calls import RECEIVES, SENDS
+from aiocoll._arrays import torch_tensors
 from aiocoll._core.native import DeviceCall
-from aiocoll._device import shadows
+from aiocoll._core.promises import Promise
+from aiocoll._cuda import arrays as shadows
 from aiocoll._device.operation import Operation
-from aiocoll._promises import Promise
+from aiocoll._optypes import RECEIVES, SENDS
 
 if TYPE_CHECKING:
-    from aiocoll._device.lanes import Lane
+    from aiocoll._device.communicators import Lane
 
 T = TypeVar("T")
 
@@ -103,7 +103,7 @@ class DeviceWork(Promise[T]):
 
     def _setting(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         operation = self._ending
-        has_tensors = _torch_tensors.is_tensor(operation.call.owner)
+        has_tensors = torch_tensors.is_tensor(operation.call.owner)
         return functools.partial(
             shadows.continuing, operation.gpu, operation.calc_stream, in_torch=has_tensors
         )

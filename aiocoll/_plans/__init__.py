@@ -1,0 +1,1 @@
+"""Each collective as steps that fold, copy, send and receive pieces."""

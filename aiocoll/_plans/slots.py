@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from aiocoll import _arrays
-from aiocoll._calls import Request
-from aiocoll._dtypes import Array
-from aiocoll._plans.across_hosts import bruck
-from aiocoll._plans.choosing import Seat
-from aiocoll._plans.flat import others
+from aiocoll._arrays import adapters
+from aiocoll._arrays.dtypes import Array
+from aiocoll._optypes import Request
+from aiocoll._plans.multi_host import bruck
+from aiocoll._plans.one_host import others
+from aiocoll._plans.select import Seat
 from aiocoll._plans.steps import INPUT, Phases, Step, encode, local, remote
 
 _ROOM = 254
@@ -48,7 +48,7 @@ def all_to_all(
     sent, arrived = np.zeros(seat.size, _SLOT), np.empty(seat.size, _SLOT)
     sent["follows"] = [packet.size > _ROOM for packet in packets]
     for target in np.flatnonzero(~sent["follows"]).tolist():
-        data = np.frombuffer(_arrays.as_bytes(packets[target]), np.uint8)
+        data = np.frombuffer(adapters.as_bytes(packets[target]), np.uint8)
         sent["length"][target], sent["packet"][target, : data.size] = data.size, data
     own = np.empty(packets[seat.rank].size, np.uint8)
 

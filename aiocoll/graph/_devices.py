@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from aiocoll._device import seam
+from aiocoll._cuda import seam
 from aiocoll.graph._footprints import Span, array_spans
 
 _STREAMS = 4  # CuPy keeps a pool of memory for each, so they are few and long-lived.

@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from aiocoll import ANY, CommunicationError, MismatchError, ProcessGroup, _trace
+from aiocoll import ANY, CommunicationError, MismatchError, ProcessGroup
+from aiocoll._world import trace
 from aiocoll.graph._devices import empty_like
 from aiocoll.graph._operations import Operation
 from aiocoll.graph._plan import Plan
@@ -158,7 +159,7 @@ class Exchange:
             options["name"] = f"{operation.match_name}, {self._run_name}"
             self._uncalled.remove(index)  # It takes its turn even if it is refused.
         work = operation.start(values, **options)
-        _trace.attribute(work, *step.site)
+        trace.attribute(work, *step.site)
         if index in self._send_turns:
             self._send_turns.pop(index).end()
         try:

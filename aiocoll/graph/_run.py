@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from aiocoll import Work, _trace
+from aiocoll import Work
+from aiocoll._world import trace
 from aiocoll.graph._devices import DeviceOrder, Streams, gpu_of, may_have_devices
 from aiocoll.graph._exchange import Exchange
 from aiocoll.graph._footprints import PLAIN_TYPES, Span, footprint, overlap
@@ -115,7 +116,7 @@ class Run:
         self._pool, self._workers = pool, workers
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
-        self._trace = _trace.for_steps()
+        self._trace = trace.for_steps()
         self._schedule: Schedule
         self._devices: DeviceOrder | None = None
         self._device_slots: set[int] = set()

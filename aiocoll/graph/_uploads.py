@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from aiocoll._device import choice, seam
+from aiocoll._cuda import choice, seam
 from aiocoll.graph._devices import order_streams
 
 

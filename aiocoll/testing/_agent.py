@@ -15,12 +15,12 @@ from typing import TextIO
 import pytest
 from _pytest.runner import runtestprotocol
 
-from aiocoll import _startup
+from aiocoll import _init
 from aiocoll._errors import PeerFailedError
-from aiocoll._joining import mpi
-from aiocoll.testing import _marker, _whereabouts
+from aiocoll.testing import _marker, _stack_dump
 from aiocoll.testing._groups import GROUPS, GroupsOfTest, OtherRankStopped
 from aiocoll.testing._trial import Message
+from aiocoll.transports.mpi import _bootstrap as mpi
 
 _INTERRUPT_SIGNAL = signal.SIGRTMIN + 6
 
@@ -80,7 +80,7 @@ class Agent:
                 case "join":
                     self._answers.put(message["all_came"])
                 case "describe":
-                    self.tell("whereabouts", text=_whereabouts.describe())
+                    self.tell("whereabouts", text=_stack_dump.describe())
                 case "interrupt":
                     signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT_SIGNAL)
                 case "quit":
@@ -118,7 +118,7 @@ class Agent:
     @contextlib.contextmanager
     def running(self, item: pytest.Item, order: Message) -> Iterator[None]:
         # An `init` that only some ranks made in an earlier test must not shift this test's.
-        _startup._world_numbers = itertools.count(next(self._serials) << 32)
+        _init._world_numbers = itertools.count(next(self._serials) << 32)
         unfinished_before = len(mpi._unfinished)
         groups = GroupsOfTest(self._all_will_join)
         if _marker.is_ours(item):

@@ -50,8 +50,8 @@ class Controller:
     @functools.cached_property
     def _mpirun(self) -> list[str] | str:
         """The command, or why there is none."""
-        from aiocoll._cli.arguments import CommandError
-        from aiocoll._cli.mpirun import find_mpirun
+        from aiocoll._errors import CommandError
+        from aiocoll._launch.mpirun import find_mpirun
 
         try:
             return find_mpirun()

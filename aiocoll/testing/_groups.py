@@ -7,9 +7,9 @@ from typing import Any
 
 import pytest
 
-from aiocoll import _ending, _runtime
-from aiocoll._group import ProcessGroup
-from aiocoll._startup import init
+from aiocoll._group.process_group import ProcessGroup
+from aiocoll._init import init
+from aiocoll._world import runtime, shutdown
 
 
 class OtherRankStopped(Exception):
@@ -22,11 +22,11 @@ _hidden: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
 def hide(world: ProcessGroup) -> None:
     """Keep the plugin's own world out of reports, and from being `aiocoll.stream`'s default."""
     _hidden.add(world)
-    _runtime._open_worlds.remove(world)
+    runtime._open_worlds.remove(world)
 
 
 def open_groups() -> list[ProcessGroup]:
-    return [group for group in _ending._open_groups() if group not in _hidden]
+    return [group for group in shutdown._open_groups() if group not in _hidden]
 
 
 class GroupsOfTest:
@@ -54,14 +54,14 @@ class GroupsOfTest:
             raise OtherRankStopped("another rank's test ended before the world was made")
         earlier = weakref.WeakSet(self._own())  # Their fixtures are torn down after this one.
         yield init(**options)
-        _ending.close_all([group for group in self._own() if group not in earlier])
+        shutdown.close_all([group for group in self._own() if group not in earlier])
 
     def abort(self, error: BaseException) -> None:
         for group in self._own():
             group._abort_for(error)
 
     def close(self) -> None:
-        _ending.close_all(self._own())
+        shutdown.close_all(self._own())
 
 
 GROUPS = pytest.StashKey[GroupsOfTest]()

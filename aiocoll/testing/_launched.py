@@ -16,11 +16,11 @@ from typing import NoReturn
 
 import pytest
 
-from aiocoll import _environment
-from aiocoll._calls import ANY
 from aiocoll._errors import CommunicationError, OperationTimeout, PeerFailedError
-from aiocoll._group import ProcessGroup
-from aiocoll._startup import init
+from aiocoll._group.process_group import ProcessGroup
+from aiocoll._init import init
+from aiocoll._optypes import ANY
+from aiocoll._world import launchers
 from aiocoll.testing import _groups, _marker, _reporting
 from aiocoll.testing._agent import Agent, leave_records_to_others, redirect_terminal
 from aiocoll.testing._controller import refuse_bad_marker
@@ -60,7 +60,7 @@ class _Ranks:
         return "does not answer: it is stopped, or stuck holding the GIL"
 
 
-def _why_skipped(item: pytest.Item, launcher: _environment.Launcher) -> str | None:
+def _why_skipped(item: pytest.Item, launcher: launchers.Launcher) -> str | None:
     try:
         needs = _marker.needs_of(item)
     except _marker.MarkerError:
@@ -69,7 +69,7 @@ def _why_skipped(item: pytest.Item, launcher: _environment.Launcher) -> str | No
         return f"needs a world of {needs.count}, and {launcher.name} started {launcher.size} ranks"
     if needs.may_die:
         return f"may end ranks, which cannot be replaced under {launcher.name}; use plain pytest"
-    if needs.mpirun and launcher.name == _environment.AIOCOLL_RUN:
+    if needs.mpirun and launcher.name == launchers.AIOCOLL_RUN:
         return f"needs ranks that mpirun started, not {launcher.name}"
     return None
 
@@ -82,7 +82,7 @@ def _timeout_of(item: pytest.Item) -> float:
 
 
 class LaunchedRank:
-    def __init__(self, config: pytest.Config, launcher: _environment.Launcher) -> None:
+    def __init__(self, config: pytest.Config, launcher: launchers.Launcher) -> None:
         self._config, self._launcher = config, launcher
         self._items: dict[tuple[str, ...], pytest.Item] = {}
         self._held = io.StringIO()  # Until it is known whether this rank should keep quiet.

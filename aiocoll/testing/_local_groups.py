@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Unpack
 
-from aiocoll import _ending
 from aiocoll._core.native import parse_integer
-from aiocoll._group import ProcessGroup
-from aiocoll._options import GroupOptions
-from aiocoll._startup import init
+from aiocoll._group.process_group import ProcessGroup
+from aiocoll._init import init
+from aiocoll._world import shutdown
+from aiocoll._world.options import GroupOptions
 
 
 @contextlib.contextmanager
@@ -43,4 +43,4 @@ def local_groups(n: int, **options: Unpack[GroupOptions]) -> Iterator[list[Proce
             group._abort_for(error)
         raise
     finally:
-        _ending.close_all(open_groups())
+        shutdown.close_all(open_groups())

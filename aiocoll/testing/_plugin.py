@@ -17,8 +17,8 @@ from typing import Any
 
 import pytest
 
-from aiocoll import _environment
-from aiocoll._group import ProcessGroup
+from aiocoll._group.process_group import ProcessGroup
+from aiocoll._world import launchers
 from aiocoll.testing import _marker
 from aiocoll.testing._controller import Controller
 from aiocoll.testing._groups import GROUPS, GroupsOfTest
@@ -36,9 +36,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--aiocoll-pool", help=argparse.SUPPRESS)
 
 
-def _outer_launcher() -> _environment.Launcher | None:
+def _outer_launcher() -> launchers.Launcher | None:
     try:
-        launcher = _environment.detect_launcher()
+        launcher = launchers.detect_launcher()
     except ValueError:  # `init` will complain, if any test gets that far.
         return None
     return launcher if launcher is not None and launcher.size > 1 else None

@@ -17,9 +17,9 @@ from pathlib import Path
 
 import pytest
 
-from aiocoll import _memory_files, _sockets
-from aiocoll._cli.job import Job, RankExit
-from aiocoll.testing import _whereabouts
+from aiocoll._launch.job import Job, RankExit
+from aiocoll._os import memory_files, sockets
+from aiocoll.testing import _stack_dump
 from aiocoll.testing._marker import Needs
 from aiocoll.testing._output import Output
 from aiocoll.testing._trial import Message, Trial
@@ -126,7 +126,7 @@ class Pool:
         return json.dumps(plan).encode()
 
     def _launch(self) -> None:
-        self._plan_file = _memory_files.create("pytest-rank-plan")
+        self._plan_file = memory_files.create("pytest-rank-plan")
         self._resources.callback(os.close, self._plan_file)
         os.write(self._plan_file, self._plan())
         address = f"aiocoll/pytest/{secrets.token_hex(16)}"
@@ -195,8 +195,8 @@ class Pool:
         job = self._job
         assert job is not None
         poller = select.poll()
-        sockets = [member.socket for member in self._members if member.is_open]
-        watched = [each.fileno() for each in (self._listener, *sockets)] + self._pipes
+        members = [member.socket for member in self._members if member.is_open]
+        watched = [each.fileno() for each in (self._listener, *members)] + self._pipes
         logs = [log for member in self._members for log in member.logs.values() if log.is_open]
         watched += [log.readable for log in logs]
         for descriptor in watched + ([job.fileno()] if job.running else []):
@@ -225,7 +225,7 @@ class Pool:
 
     def _admit(self) -> None:
         connection, _ = self._listener.accept()
-        if _sockets.is_same_user(connection):
+        if sockets.is_same_user(connection):
             self._members.append(member := _Member(connection, self._plan_file, self._echoes))
             self._resources.callback(member.close)
         else:
@@ -256,7 +256,7 @@ class Pool:
         member = self._by_rank[rank]
         state = "stopped by a signal" if self.is_stopped(rank) else "stuck, holding the GIL"
         with contextlib.suppress(ProcessLookupError):
-            os.kill(member.pid, _whereabouts.DUMP_SIGNAL)
+            os.kill(member.pid, _stack_dump.DUMP_SIGNAL)
             os.kill(member.pid, signal.SIGCONT)
         dump, deadline = "", time.monotonic() + _DUMP_SECONDS
         while time.monotonic() < deadline:
@@ -264,7 +264,7 @@ class Pool:
             if not (more := member.stacks.take()) and dump:
                 break
             dump += more
-        return f"does not answer: it is {state}\n{_whereabouts.format_dump(dump)}"
+        return f"does not answer: it is {state}\n{_stack_dump.format_dump(dump)}"
 
     def _remove_litter(self) -> None:
         for name in self._litter:

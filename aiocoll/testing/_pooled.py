@@ -10,12 +10,12 @@ import sys
 
 import pytest
 
-from aiocoll import _environment
 from aiocoll._errors import CommunicationError
-from aiocoll._startup import init
+from aiocoll._init import init
+from aiocoll._world import launchers
 from aiocoll.testing._agent import Agent, leave_records_to_others, redirect_terminal
+from aiocoll.testing._stack_dump import DUMP_SIGNAL
 from aiocoll.testing._trial import address_of
-from aiocoll.testing._whereabouts import DUMP_SIGNAL
 
 # What only the controlling pytest should do. Some are other plugins' options.
 _OVERRIDES: dict[str, object] = {
@@ -34,7 +34,7 @@ class PooledRank:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         given = json.loads(config.option.aiocoll_pool)
-        launcher = _environment.detect_launcher()
+        launcher = launchers.detect_launcher()
         self._rank = launcher.rank if launcher else 0
         self._has_mpi = launcher is not None and launcher.job is None
         self._descriptor: int = given["socket"]

@@ -20,7 +20,7 @@ from numpy.testing import assert_array_equal
 
 import aiocoll
 from aiocoll import ProcessGroup
-from aiocoll._dtypes import Array
+from aiocoll._arrays.dtypes import Array
 
 # In int64 elements: nothing, one cache line, one frame, and more than any link's window.
 _LENGTHS = (0, 1, 3, 1000, 9000, 400_001)

@@ -18,7 +18,7 @@ from torch._C._distributed_c10d import Store
 from torch._C._dynamo import eval_frame
 
 import aiocoll
-from aiocoll._calls import Request
+from aiocoll._optypes import Request
 from aiocoll.torch import _joining, _operands
 from aiocoll.torch._operands import as_array, each, flat, listed, shares
 from aiocoll.torch._options import read, reduction

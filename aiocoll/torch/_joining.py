@@ -12,25 +12,22 @@ import numpy as np
 from torch._C._distributed_c10d import Store
 
 import aiocoll
-from aiocoll import _environment
 from aiocoll._errors import name_ranks
+from aiocoll._os import processes
+from aiocoll._world import launchers
 
 _FIRST_OWN_TAG = 2**32  # torch's tags are C ints.
 
 
-def own_launcher() -> _environment.Launcher | None:
+def own_launcher() -> launchers.Launcher | None:
     """The launcher of this very process. A child of `mp.spawn` only inherits its variables."""
-    return None if multiprocessing.parent_process() else _environment.detect_launcher()
+    return None if multiprocessing.parent_process() else launchers.detect_launcher()
 
 
 def join_world(store: Store, rank: int, size: int, timeout: timedelta) -> aiocoll.ProcessGroup:
     """By way of the launcher if it started just these ranks, since only that can span hosts."""
     launcher = own_launcher()
-    if (
-        launcher
-        and launcher.size == size
-        and (launcher.job or launcher.name != _environment.TORCHRUN)
-    ):
+    if launcher and launcher.size == size and (launcher.job or launcher.name != launchers.TORCHRUN):
         world = aiocoll.init(timeout=timeout.total_seconds(), sync_op=False)
         if world.all_reduce(rank == world.rank, "min").wait():
             return world
@@ -43,7 +40,7 @@ def join_at_store(store: Store, rank: int, size: int, timeout: timedelta) -> aio
     prefix = f"aiocoll/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
     attempt = (store.add(f"{prefix}/arrivals", 1) - 1) // size
     keys = [f"{prefix}/{attempt}/{member}" for member in range(size)]
-    store.set(keys[rank], json.dumps([_environment.host_identity(), secrets.token_hex(16)]))
+    store.set(keys[rank], json.dumps([processes.host_identity(), secrets.token_hex(16)]))
     try:
         store.wait(keys, timeout)
     except RuntimeError as error:

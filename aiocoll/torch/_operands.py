@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aiocoll import _arrays, _dtypes
-from aiocoll._arrays import Assembled, Joined
-from aiocoll._calls import Request
+from aiocoll._arrays import adapters, dtypes
+from aiocoll._arrays.adapters import Assembled, Joined
+from aiocoll._arrays.dtypes import Array
 from aiocoll._core.native import parse_integer
-from aiocoll._dtypes import Array
 from aiocoll._errors import MismatchError
-from aiocoll._plans.choosing import Seat
-from aiocoll._plans.packets import exchange
+from aiocoll._optypes import Request
+from aiocoll._plans.select import Seat
+from aiocoll._plans.uneven import exchange
 
 
 def listed(tensors: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
@@ -30,22 +30,22 @@ def listed(tensors: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
 def as_array(tensor: Any, writes: bool) -> Array:
     if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()  # The lazy result of a functional collective.
-    return _arrays.adapt(tensor, writes)
+    return adapters.adapt(tensor, writes)
 
 
 def each(tensors: Sequence[Tensor], size: int, writes: bool) -> list[Array]:
-    return [as_array(tensor, writes) for tensor in _arrays.one_per_rank(tensors, size, "the list")]
+    return [as_array(tensor, writes) for tensor in adapters.one_per_rank(tensors, size, "the list")]
 
 
 def _end_to_end(arrays: Sequence[Array], shape: Sequence[int]) -> Array:
     if len(arrays) == 1:
-        return _arrays.reshaped(arrays[0], shape)
+        return adapters.reshaped(arrays[0], shape)
     _require_one_dtype(arrays)
     return Joined(arrays, shape, arrays[0].dtype)
 
 
 def _require_one_dtype(arrays: Sequence[Array]) -> None:
-    names = {_dtypes.name_of(dtype) for dtype in {array.dtype for array in arrays}}
+    names = {dtypes.name_of(dtype) for dtype in {array.dtype for array in arrays}}
     if len(names) != 1:
         raise TypeError(f"expected tensors of one dtype, not of {sorted(names)}")
 
@@ -85,7 +85,7 @@ def own_share(output: Tensor, inputs: Sequence[Tensor], rank: int, size: int) ->
     """Room for all of `inputs`, of which only this rank's place is `output`."""
 
     def build(writes: bool) -> Array:
-        counts = [tensor.numel() for tensor in _arrays.one_per_rank(inputs, size, "the list")]
+        counts = [tensor.numel() for tensor in adapters.one_per_rank(inputs, size, "the list")]
         own = as_array(output, writes)
         if own.size != counts[rank]:
             raise ValueError(f"the output must have {counts[rank]} elements, not {own.size}")
@@ -104,7 +104,7 @@ def refused(error: Exception) -> Any:
 
 def cut_rows(array: Array, sizes: Sequence[int], size: int, role: str) -> list[Array]:
     rows = len(array) if array.ndim else 0
-    given = _arrays.one_per_rank(sizes, size, role) if len(sizes) else [rows // size] * size
+    given = adapters.one_per_rank(sizes, size, role) if len(sizes) else [rows // size] * size
     counts = [parse_integer(count, f"each of {role}") for count in given]
     if array.ndim == 0 or min(counts) < 0 or sum(counts) != rows:
         raise ValueError(f"{role} {counts} do not add up to the rows of shape {array.shape}")
@@ -134,7 +134,7 @@ def swap(seat: Seat, parts: list[Array], targets: list[Array]) -> Request:
             array[...] = np.ndarray(array.shape, array.dtype, packet)
 
     packets = [Joined([p, counts], [p.nbytes + counts.size], counts.dtype) for p in parts]
-    signature = f"{_dtypes.name_of(parts[0].dtype)}[*]"
+    signature = f"{dtypes.name_of(parts[0].dtype)}[*]"
     request = exchange(signature, seat, packets, targets=everyone, sources=everyone, finish=finish)
     return request._replace(outputs=[*request.outputs, *targets])  # Only so that they are claimed.
 

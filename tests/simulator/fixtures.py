@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from aiocoll import _environment
-from aiocoll._device import seam
+from aiocoll._cuda import seam
+from aiocoll._world import launchers
 
 HOME = str(Path(__file__).parent)
 IS_REAL = os.environ.get("AIOCOLL_TEST_GPU") == "1"
@@ -19,7 +19,7 @@ _modules = {}  # The simulator's, while they are out of `sys.modules`.
 
 
 def _rank():
-    launcher = _environment.detect_launcher()
+    launcher = launchers.detect_launcher()
     return launcher.rank if launcher else 0
 
 

@@ -8,11 +8,11 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from aiocoll._device import seam
-from aiocoll._device.lanes import Breakdown, Lane
-from aiocoll._device.seam import Stream
+from aiocoll._core.promises import Latch
+from aiocoll._cuda import seam
+from aiocoll._cuda.seam import Stream
+from aiocoll._device.communicators import Breakdown, Lane
 from aiocoll._errors import CommunicationError
-from aiocoll._promises import Latch
 
 if TYPE_CHECKING:
     from aiocoll._device.side import DeviceSide

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiocoll import _dtypes
-from aiocoll._calls import ReduceOp
-from aiocoll._device import seam
-from aiocoll._device.scratch import Scratch
+from aiocoll._arrays import dtypes
+from aiocoll._arrays.dtypes import Array, Dtype
+from aiocoll._cuda import seam
+from aiocoll._cuda.packing import Scratch
 from aiocoll._device.transfers import Even
-from aiocoll._dtypes import Array, Dtype
+from aiocoll._optypes import ReduceOp
 
 # Communicator, input, output, bytes of the input, stream.
 NativeCall = Callable[[Any, int, int, int, int], None]
@@ -46,7 +46,7 @@ class Span(NamedTuple):
 
 def _as_nccl(dtype: Dtype, op: str) -> tuple[str, str, int] | None:
     """The type, op and element size with which NCCL gives NumPy's answer, if there are any."""
-    name, itemsize = _dtypes.name_of(dtype), dtype.itemsize
+    name, itemsize = dtypes.name_of(dtype), dtype.itemsize
     if name == "bool":
         name, op = "uint8", _ON_BOOL.get(op, op)
     elif name.startswith("complex") and op != "prod":
@@ -183,7 +183,7 @@ class Lowering:
 
     def _accumulate(self, table: Span, dtype: Dtype, op: ReduceOp) -> None:
         """Each row becomes the reduction of the rows up to it."""
-        xp, name = self._scratch.gpu.xp, _dtypes.name_of(dtype)
+        xp, name = self._scratch.gpu.xp, dtypes.name_of(dtype)
         if name == "bfloat16":  # From torch, it has only a stand-in.
             dtype = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
         shape = [self._size, table.nbytes // self._size // dtype.itemsize]

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiocoll._core.native import DeviceCall
-from aiocoll._device import choice, seam, shadows
+from aiocoll._cuda import arrays as shadows
+from aiocoll._cuda import choice, seam
+from aiocoll._cuda.packing import Scratch
+from aiocoll._cuda.seam import Stream
+from aiocoll._device.communicators import Breakdown
 from aiocoll._device.conductor import Place
-from aiocoll._device.lanes import Breakdown
 from aiocoll._device.operation import Operation
-from aiocoll._device.scratch import Scratch
-from aiocoll._device.seam import Stream
 from aiocoll._device.transfers import Even, Uneven
 from aiocoll._device.work import DeviceWork
 

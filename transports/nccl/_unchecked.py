@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from aiocoll._core.native import DeviceCall, DirectLaunches, address_of
-from aiocoll._device.lanes import Breakdown
+from aiocoll._cuda.packing import Scratch
+from aiocoll._device.communicators import Breakdown
 from aiocoll._device.operation import Operation
-from aiocoll._device.scratch import Scratch
 from aiocoll._device.transfers import Even
 from aiocoll._device.work import DeviceWork, LaunchedWork, PendingWork
 

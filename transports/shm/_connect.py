@@ -12,8 +12,9 @@ import secrets
 import socket
 from collections.abc import Callable, Sequence
 
-from aiocoll import _memory_files, _sockets, _tuning
+from aiocoll import _tuning
 from aiocoll._errors import CommunicationError
+from aiocoll._os import memory_files, sockets
 from aiocoll._tuning import KIB
 from aiocoll.contract import Bootstrap, NativeLink
 
@@ -97,9 +98,9 @@ class _Handshake:
         self._socket.settimeout(_SOCKET_SECONDS)
         if not self._is_leader:
             return ""
-        self._memory = self._own(_memory_files.create("aiocoll-rings"))
+        self._memory = self._own(memory_files.create("aiocoll-rings"))
         needed = memory_bytes(len(self._members), self._frame_bytes)
-        _memory_files.reserve(self._memory, max(needed, 1))
+        memory_files.reserve(self._memory, max(needed, 1))
         address = f"\0aiocoll/{secrets.token_hex(16)}"
         self._socket.bind(address)
         self._socket.listen(MAX_RANKS)
@@ -108,7 +109,7 @@ class _Handshake:
     def call_leader(self, address: str) -> str:
         if not self._is_leader:
             self._socket.connect(address)
-            if not _sockets.is_same_user(self._socket):
+            if not sockets.is_same_user(self._socket):
                 raise OSError("the lowest rank of this host belongs to another user")
             self._socket.sendall(self._rank.to_bytes(4))
             _send(self._socket, self._signals)
@@ -120,7 +121,7 @@ class _Handshake:
         while len(signals) < len(self._members):
             connection = self._cleanup.enter_context(self._socket.accept()[0])
             connection.settimeout(_SOCKET_SECONDS)
-            if _sockets.is_same_user(connection):
+            if sockets.is_same_user(connection):
                 rank = int.from_bytes(connection.recv(4))
                 connections[rank], signals[rank] = connection, self._receive(connection, 2)
         descriptors = [self._memory, *(each for rank in self._members for each in signals[rank])]

@@ -1,0 +1,1 @@
+"""What an array is, whichever library made it."""

@@ -1,0 +1,197 @@
+"""Works out, from the histories of a job's ranks, who waits for whom and where that ends."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from aiocoll._cli.status.reading import WORLD_CONTEXT, Job, Operation, Rank, Stage, State
+from aiocoll._optypes import RECEIVES, SENDS
+
+# Nanoseconds. A younger operation is part of a job's ordinary running, and blames nobody.
+_LONG_WAIT = 250_000_000
+
+
+@dataclass
+class Wait:
+    operation: Operation
+    ranks: list[int] = field(default_factory=list)  # World ranks.
+    unplaced: list[int] = field(default_factory=list)  # Group ranks whose world rank is unknown.
+    needs_one: bool = False  # Any of them will do.
+
+    @property
+    def is_long(self) -> bool:
+        return self.operation.age >= _LONG_WAIT
+
+
+class Holder(NamedTuple):
+    """A rank that others wait for, and that waits for nobody in turn."""
+
+    rank: int
+    holds_up: list[int]
+    chain: list[int]  # The longest way by which a rank comes to wait for it, ending with it.
+
+
+class Findings(NamedTuple):
+    waits: dict[int, list[Wait]]  # By rank, oldest first.
+    holders: list[Holder]
+    deadlocks: list[list[int]]  # Each rank waits for the next, and the last for the first.
+
+
+class _Calls:
+    """What one rank's history says that it has called."""
+
+    def __init__(self, rank: Rank) -> None:
+        self.latest: dict[int, int] = defaultdict(int)  # Unnamed collective, by context.
+        for operation in (*rank.finished, *rank.unfinished):
+            context = operation.context
+            self.latest[context] = max(self.latest[context], operation.number or 0)
+        self.open = Counter((op.context, op.key) for op in rank.unfinished if not op.is_message)
+        self.messages = {
+            (op.context, op.key, op.verb in SENDS, op.peer)
+            for op in rank.unfinished
+            if op.is_message
+        }
+
+    def answer(self, operation: Operation, caller: int, turn: int) -> bool:
+        """Whether it has made the call that `operation`, of group rank `caller`, needs."""
+        context, key = operation.context, operation.key
+        if operation.verb in RECEIVES:
+            return (context, key, True, caller) in self.messages
+        if operation.verb in SENDS:
+            return any((context, key, False, peer) in self.messages for peer in (caller, None))
+        if operation.number is not None:
+            return self.latest[context] >= operation.number
+        return self.open[context, key] > turn
+
+
+class _Waits:
+    def __init__(self, job: Job) -> None:
+        self._ranks = job.ranks
+        self._calls = [_Calls(rank) for rank in job.ranks]
+        self._world_rank = {
+            (context, group.rank): rank.rank
+            for rank in job.ranks
+            for context, group in rank.groups.items()
+        }
+        self._world_rank.update({(WORLD_CONTEXT, rank.rank): rank.rank for rank in job.ranks})
+
+    def of(self, rank: Rank) -> Iterator[Wait]:
+        turns: Counter[tuple[int, int]] = Counter()  # Uses of one name match in order.
+        for operation in rank.unfinished:
+            wait = Wait(operation)
+            if operation.context in rank.groups and operation.stage != Stage.DIAGNOSING:
+                self._blame(wait, rank, turns[operation.context, operation.key])
+            turns[operation.context, operation.key] += 1
+            yield wait
+
+    def _blame(self, wait: Wait, rank: Rank, turn: int) -> None:
+        operation = wait.operation
+        group = rank.groups[operation.context]
+        members = [member for member in range(group.size) if member != group.rank]
+        if operation.is_message and operation.peer is not None:
+            members = [operation.peer]
+        wait.needs_one = operation.verb in RECEIVES and operation.peer is None
+        gone_is_excused = wait.needs_one or operation.verb == "shrink"
+
+        certain, possible, unplaced = [], [], []
+        for member in members:
+            if (number := self._world_rank.get((operation.context, member))) is None:
+                unplaced.append(member)
+                continue
+            other = self._ranks[number]
+            if other.state == State.GONE and gone_is_excused:
+                continue
+            if other.state in (State.STOPPED, State.GONE):  # Having called is not enough.
+                certain.append(number)
+            elif other.state == State.NOT_VISIBLE:
+                possible.append(number)
+            elif operation.stage == Stage.PENDING and not self._calls[number].answer(
+                operation, group.rank, turn
+            ):
+                (possible if other.is_overflowing else certain).append(number)
+        if certain and not wait.needs_one:
+            wait.ranks = sorted(certain)
+        else:
+            wait.ranks, wait.unplaced = sorted(certain + possible), unplaced
+
+
+def _deadlocked(blocking: Mapping[int, list[Wait]]) -> set[int]:
+    """The ranks none of whose operations could finish, even if all the other ranks went on."""
+    stuck = set(blocking)
+
+    def could_finish(wait: Wait) -> bool:
+        if wait.needs_one:
+            return bool(wait.unplaced) or not stuck.issuperset(wait.ranks)
+        return stuck.isdisjoint(wait.ranks)
+
+    while freed := {rank for rank in stuck if any(map(could_finish, blocking[rank]))}:
+        stuck -= freed
+    return stuck
+
+
+def _search(start: int, edges: Mapping[int, Iterable[int]]) -> dict[int, int]:
+    """Each rank that can be reached, nearest first, and the rank that it is reached from."""
+    reached: dict[int, int] = {}
+    queue = deque([start])
+    while queue:
+        rank = queue.popleft()
+        for neighbour in sorted(edges.get(rank, ())):
+            if neighbour not in reached:
+                reached[neighbour] = rank
+                queue.append(neighbour)
+    return reached
+
+
+def _way_back(rank: int, start: int, reached: Mapping[int, int]) -> list[int]:
+    way = [rank]
+    while way[-1] != start:
+        way.append(reached[way[-1]])
+    return way
+
+
+def _edges(blocking: Mapping[int, list[Wait]]) -> dict[int, set[int]]:
+    return {rank: {r for wait in waits for r in wait.ranks} for rank, waits in blocking.items()}
+
+
+def _on_cycles(edges: Mapping[int, set[int]]) -> set[int]:
+    return {rank for rank in edges if rank in _search(rank, edges)}
+
+
+def _cycles(edges: Mapping[int, set[int]]) -> Iterator[list[int]]:
+    """One for each knot of ranks that all wait for each other."""
+    reach = {rank: _search(rank, edges) for rank in edges}
+    told: set[int] = set()
+    for rank, reached in sorted(reach.items()):
+        if rank in reached and rank not in told:
+            told.update(other for other in reached if rank in reach.get(other, ()))
+            yield _way_back(reached[rank], rank, reached)[::-1]
+
+
+def _holders(edges: Mapping[int, set[int]]) -> Iterator[Holder]:
+    waiters: dict[int, set[int]] = defaultdict(set)
+    for rank, targets in edges.items():
+        for target in targets:
+            waiters[target].add(rank)
+    for end in sorted(waiters.keys() - edges.keys()):
+        reached = _search(end, waiters)
+        yield Holder(end, sorted(reached), _way_back(next(reversed(reached)), end, reached))
+
+
+def examine(job: Job) -> Findings:
+    finder = _Waits(job)
+    waits = {rank.rank: list(finder.of(rank)) for rank in job.ranks}
+    blocking = {}
+    for rank in job.ranks:
+        long = [wait for wait in waits[rank.rank] if wait.is_long and (wait.ranks or wait.unplaced)]
+        # A stopped rank would not go on even if it got what it waits for.
+        if long and rank.state not in (State.STOPPED, State.GONE):
+            blocking[rank.rank] = long
+    # A rank that computes beside its unfinished operations is what the rest of its cycle awaits.
+    for number in _on_cycles(_edges(blocking)):
+        if job.ranks[number].state == State.RUNNING:
+            del blocking[number]
+
+    edges, stuck = _edges(blocking), _deadlocked(blocking)
+    deadlocks = _cycles({rank: edges[rank] & stuck for rank in stuck})
+    return Findings(waits, list(_holders(edges)), list(deadlocks))

@@ -1,0 +1,1 @@
+"""`aiocoll trace`."""

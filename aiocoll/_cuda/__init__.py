@@ -1,0 +1,1 @@
+"""CuPy's side of device arrays: devices, streams and packing."""

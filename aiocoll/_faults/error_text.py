@@ -1,0 +1,222 @@
+"""The text of errors and warnings. Each names the operation, the ranks and what to do next."""
+
+import json
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from aiocoll._arrays import dtypes
+from aiocoll._errors import (
+    GroupClosedError,
+    MismatchError,
+    OperationTimeout,
+    PeerFailedError,
+    name_ranks,
+)
+from aiocoll._optypes import ON_DEVICE, RECEIVES, Call, Outcome, Presence
+
+if TYPE_CHECKING:
+    from aiocoll._group.process_group import ProcessGroup
+
+_LONGEST_TRACEBACK = 16_000
+
+
+class Goodbye(NamedTuple):
+    """What an aborting rank tells its peers."""
+
+    text: str
+    causes: Sequence[int] = ()  # The world ranks whose failure led to this one.
+    awaited: Sequence[int] = ()  # Or those that it gave up waiting for.
+
+    def encode(self) -> bytes:
+        return json.dumps(self).encode()
+
+
+def goodbye_for(error: BaseException | None) -> Goodbye:
+    if error is None:
+        return Goodbye("called abort()")
+    if isinstance(error, SystemExit):
+        return Goodbye(f"exited with sys.exit({error.code!r})")
+    text = "".join(traceback.format_exception(error)).rstrip()
+    if len(text) > _LONGEST_TRACEBACK:
+        text = f"{text[: _LONGEST_TRACEBACK // 2]}\n[...]\n{text[-_LONGEST_TRACEBACK // 2 :]}"
+    quoted = "\n".join(f"  | {line}" for line in text.splitlines())
+    causes = error._world_ranks if isinstance(error, PeerFailedError) else ()
+    awaited = error._world_ranks if isinstance(error, OperationTimeout) else ()
+    return Goodbye(f"raised {type(error).__name__}:\n{quoted}", causes, awaited)
+
+
+def _departure(group: "ProcessGroup", member: int) -> Goodbye:
+    presence, reason = group._presence(member)
+    if reason:
+        return Goodbye(*json.loads(reason))
+    if presence in (Presence.LEAVING, Presence.LEFT):
+        return Goodbye("closed the group, or reached the end of its program.")
+    return Goodbye("died without a goodbye: it was killed, crashed or called os._exit.")
+
+
+def in_group(group: "ProcessGroup", call: Call) -> str:
+    return f"{call} on rank {group.rank} of {group._title}"
+
+
+def _name_world_ranks(group: "ProcessGroup", peers: Sequence[int]) -> str:
+    if all(peer in group._members for peer in peers):
+        return name_ranks(map(group._members.index, peers))
+    return f"world {name_ranks(peers)}"
+
+
+def _what_lay_behind(group: "ProcessGroup", member: int) -> str:
+    """Logs and clients often get only an error's first line, so it must not blame a victim."""
+    goodbye, own = _departure(group, member), group._members[group.rank]
+    if goodbye.causes:
+        return f", which failed because of {_name_world_ranks(group, goodbye.causes)}"
+    # This rank may have been missing only because it was held up by the same one.
+    if awaited := [peer for peer in goodbye.awaited if peer != own] or goodbye.awaited:
+        return f", which timed out waiting for {_name_world_ranks(group, awaited)}"
+    return ""
+
+
+def peer_failure(group: "ProcessGroup", call: Call) -> PeerFailedError:
+    blamed = [call.culprit]
+    if call.outcome == Outcome.ALL_GONE:
+        blamed = [member for member in range(group.size) if member != group.rank]
+        return PeerFailedError(
+            f"{in_group(group, call)} failed: no message can come, because "
+            f"{name_ranks(blamed)} closed the group or failed",
+            ranks=blamed,
+        )
+    quoted = blamed
+    if not call.is_message:  # Ranks that left because of a failure are not its cause.
+        causes = [m for m in group.failed_ranks if not _departure(group, m).causes]
+        # The first cause's own goodbye may still be on its way.
+        reported = _departure(group, call.culprit).causes
+        hearsay = [m for m, peer in enumerate(group._members) if peer in reported]
+        quoted = causes or blamed
+        blamed = causes or [m for m in hearsay if m != group.rank] or blamed
+    behind = {_what_lay_behind(group, member) for member in blamed}
+    needed = name_ranks(blamed) + (behind.pop() if len(behind) == 1 else "")
+    lines = [f"{in_group(group, call)} failed, because it needs {needed}."]
+    lines += [f"Rank {member} {_departure(group, member).text}" for member in quoted[:3]]
+    lines.append("Messages between live ranks still work. For collectives, use shrink().")
+    error = PeerFailedError("\n".join(lines), ranks=blamed)
+    error._world_ranks = [group._members[member] for member in blamed]
+    return error
+
+
+def disagreement(group: "ProcessGroup", call: Call, calls: Mapping[int, str]) -> MismatchError:
+    ranks_by_call: dict[str, list[int]] = {}
+    for member in range(group.size):
+        ranks_by_call.setdefault(calls.get(member, "(did not say)"), []).append(member)
+    labels = {text: f"{name_ranks(ranks)}:" for text, ranks in ranks_by_call.items()}
+    width = max(map(len, labels.values()))
+    which = f"collective {call.key if call.name is None else repr(call.name)}"
+    advice = "No array was changed."
+    if call.name is None:
+        advice += " If several tasks share this group, give each collective a name=."
+    listing = [f"  {label:{width}} {text}" for text, label in labels.items()]
+    lines = [f"ranks disagree on {which} of {group._title}", *listing, advice]
+    return MismatchError("\n".join(lines))
+
+
+def _misfit(group: "ProcessGroup", call: Call) -> MismatchError:
+    name = dtypes.name_from_code(call.found_dtype)
+    message = f"{call.found_bytes} bytes of {name or 'another dtype'}"
+    if call.found_dtype == dtypes.OBJECT_CODE:
+        message = "an object, for recv_object"
+    elif (count := dtypes.count_from_code(call.found_dtype)) is not None:
+        message = f"{name or 'another dtype'}[{count}]{ON_DEVICE}"
+    elif isinstance(call.subject, np.ndarray) and name == dtypes.name_of(call.subject.dtype):
+        itemsize = dtypes.describe(call.subject.dtype).itemsize
+        message = f"{name}[{call.found_bytes // itemsize}]"
+    elif name in np.sctypeDict and np.dtype(name).itemsize:
+        message = f"{name}[{call.found_bytes // np.dtype(name).itemsize}]"
+    if getattr(call.subject, "on_device", False) and not message.endswith(ON_DEVICE):
+        message += " on the host"
+    return MismatchError(
+        f"{in_group(group, call)} does not fit the message from rank {call.culprit}, which is "
+        f"{message}. No array was changed, and the message stays queued for a receive that fits"
+    )
+
+
+def timeout(group: "ProcessGroup", message: str, missing: Sequence[int]) -> OperationTimeout:
+    error = OperationTimeout(message, missing=missing)
+    error._world_ranks = [group._members[member] for member in missing]
+    return error
+
+
+def _after_timeout(call: Call) -> str:
+    if call.name is not None:
+        return "Only this use of the name has failed."
+    return "Later collectives on this group will fail: make a new one with shrink()."
+
+
+def whom_it_waits_for(absent: Sequence[int], silent: Sequence[int]) -> str:
+    findings = [f"{name_ranks(absent)} had not called it"] if absent else []
+    findings += [f"{name_ranks(silent)} did not answer (stopped, or stuck?)"] if silent else []
+    return ", and ".join(findings) or "every rank has called it by now"
+
+
+def collective_timeout(
+    group: "ProcessGroup", call: Call, absent: Sequence[int], silent: Sequence[int]
+) -> OperationTimeout:
+    whose = "" if call.culprit == group.rank else f" (rank {call.culprit} gave up first)"
+    message = f"{in_group(group, call)} timed out{whose}: {whom_it_waits_for(absent, silent)}"
+    return timeout(group, f"{message}. {_after_timeout(call)}", [*absent, *silent])
+
+
+def _partners(group: "ProcessGroup", call: Call) -> list[int]:
+    if call.peer is not None:
+        return [call.peer]
+    return [member for member in range(group.size) if member != group.rank] or [group.rank]
+
+
+def _message_timeout(group: "ProcessGroup", call: Call) -> OperationTimeout:
+    missing = _partners(group, call)
+    if call.verb in RECEIVES:
+        what = f"no whole message came from {name_ranks(missing)}. The receive is withdrawn"
+    else:
+        what = f"{name_ranks(missing)} did not receive it. The message is withdrawn"
+    return timeout(group, f"{in_group(group, call)} timed out: {what}", missing)
+
+
+def wait_timeout(group: "ProcessGroup", call: Call, seconds: float) -> OperationTimeout:
+    return timeout(
+        group,
+        f"{in_group(group, call)} has not finished after a wait of {seconds:g} s. It goes on, "
+        "and may be waited for again",
+        _partners(group, call) if call.is_message else [],
+    )
+
+
+def explain(group: "ProcessGroup", call: Call) -> Exception:
+    """For the outcomes that need no question put to other ranks."""
+    subject = in_group(group, call)
+    match call.outcome:
+        case Outcome.PEER_GONE | Outcome.ALL_GONE:
+            return peer_failure(group, call)
+        case Outcome.MISMATCH:
+            return _misfit(group, call)
+        case Outcome.TIMEOUT:
+            return _message_timeout(group, call)
+        case Outcome.TOO_LATE:
+            group._note_missing(call, [group.rank])
+            return timeout(
+                group,
+                f"{subject} came too late: rank {call.culprit} had already timed out waiting for "
+                f"it. {_after_timeout(call)}",
+                [group.rank],
+            )
+        case Outcome.BROKEN:
+            missing = group._last_missing
+            waiting = f" waiting for {name_ranks(missing)}" if missing else ""
+            return timeout(
+                group,
+                f"{subject} cannot run: an earlier collective timed out{waiting}, which left the "
+                "ranks out of step. Make a new group with shrink()",
+                missing,
+            )
+        case Outcome.NO_MEMORY:
+            return MemoryError(f"{subject} failed: rank {call.culprit} has no memory for the data")
+    return GroupClosedError(f"{subject} did not finish: this rank closed or aborted the group")

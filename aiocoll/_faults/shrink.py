@@ -1,0 +1,207 @@
+"""Agrees on the survivors of a group, while more of them may die. It runs on the service thread.
+
+Each rank says "here" to all, and then "follow" to its leader: the lowest member that it does not
+suspect. A leader waits for every member that it does not suspect, and decides. Whoever has the
+decision passes it to all, and takes it only from its own leader, so a new leader always learns of
+a decision that a live rank has acted on, and repeats it.
+
+A rank that was only slow may have been left out meanwhile, and decide otherwise. So each waits to
+hear the decision of those that it counts in. All keep to the earliest deadline, so that none gives
+up on a leader that is still waiting for its own.
+"""
+
+import contextlib
+import hashlib
+import math
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from aiocoll._core.native import Work
+from aiocoll._errors import CommunicationError, OperationTimeout, name_ranks
+from aiocoll._optypes import Outcome, Presence
+from aiocoll._world import service
+
+if TYPE_CHECKING:
+    from aiocoll._group.process_group import ProcessGroup
+    from aiocoll._world.runtime import Runtime
+
+_LOOK_INTERVAL = 0.005  # A departure rings no bell.
+_ANSWER_SECONDS = 1.0  # For a rank that has said "here" to say the next thing.
+
+
+@dataclass
+class _Heard:
+    """By world rank."""
+
+    here: dict[int, float] = field(default_factory=dict)  # With its deadline.
+    followers: set[int] = field(default_factory=set)
+    decisions: dict[int, tuple[int, list[int]]] = field(default_factory=dict)  # Leader, survivors.
+
+
+@dataclass
+class _Attempt:
+    work: "Work[Any]"
+    heard: _Heard
+    leader: int | None = None
+    leader_since: float = 0.0
+    echo_deadline: float = math.inf  # For the others to repeat the decision.
+    suspects: set[int] = field(default_factory=set)
+    survivors: list[int] | None = None
+
+
+def _new_context(group: "ProcessGroup", number: int, survivors: list[int]) -> int:
+    seed = f"{group._context} {number} {survivors}".encode()
+    return int.from_bytes(hashlib.blake2b(seed, digest_size=8).digest())
+
+
+class Shrinking:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        # Both by context, and by which of its shrinks it is.
+        self._heard: dict[int, dict[int, _Heard]] = {}
+        self._attempts: dict[tuple[int, int], _Attempt] = {}
+        self._aborted: dict[tuple[int, int], ProcessGroup] = {}
+        self._declined: set[int] = set()
+
+    def begin(self, work: "Work[Any]", number: int, seconds: float) -> None:
+        """On the caller's thread, so that peers hear of it before they hear of a later close."""
+        group: ProcessGroup = work._group
+        own = self._runtime.network.rank
+        self._say(group, number, set(group._members) - {own}, says="here", seconds=seconds)
+
+        def take_up() -> None:
+            self._attempts[group._context, number] = _Attempt(
+                work, self._heard_of(group._context, number)
+            )
+            self._say(group, number, [own], says="here", seconds=seconds)
+
+        service.call_soon(take_up)
+
+    def _say(self, group: "ProcessGroup", number: int, peers: Any, **fields: Any) -> None:
+        counted_in = fields["decision"][1] if "decision" in fields else ()
+        for peer in peers:
+            if peer == self._runtime.network.rank:
+                self._note(peer, group._context, number, **fields)
+            elif (
+                peer in counted_in or group._presence(group._members.index(peer))[0] < Presence.LEFT
+            ):
+                self._runtime.tell(peer, "shrink", context=group._context, number=number, **fields)
+
+    def hear(self, peer: int, _topic: str, fields: dict[str, Any]) -> None:
+        self._note(peer, **fields)
+
+    def _heard_of(self, context: int, number: int) -> _Heard:
+        if (attempt := self._attempts.get((context, number))) is not None:
+            return attempt.heard  # It outlasts `forget`.
+        return self._heard.setdefault(context, {}).setdefault(number, _Heard())
+
+    def _note(self, peer: int, context: int, number: int, says: str, **fields: Any) -> None:
+        if (group := self._aborted.get((context, number))) is not None:
+            if says == "decided":
+                self._decline(group, number, fields["decision"][1])
+            return
+        heard = self._heard_of(context, number)
+        if says == "decided":
+            heard.decisions[peer] = tuple(fields["decision"])
+        elif says == "here":
+            heard.here[peer] = time.monotonic() + fields["seconds"]
+        else:
+            heard.followers.add(peer)
+
+    def _decline(self, group: "ProcessGroup", number: int, survivors: list[int]) -> None:
+        """This rank has aborted, and those that counted it in must not wait for it."""
+        context = _new_context(group, number, survivors)
+        if self._runtime.network.rank in survivors and context not in self._declined:
+            self._declined.add(context)
+            with contextlib.suppress(CommunicationError):
+                group._subgroup(context, survivors).abort()
+
+    def forget(self, context: int) -> None:
+        self._heard.pop(context, None)
+
+    def advance(self, now: float) -> float:
+        for (context, number), attempt in list(self._attempts.items()):
+            if attempt.work._is_over():
+                del self._attempts[context, number]
+                group = self._aborted[context, number] = attempt.work._group
+                for _, survivors in attempt.heard.decisions.values():
+                    self._decline(group, number, survivors)
+            elif self._step(attempt, number, now):
+                del self._attempts[context, number]
+        return now + _LOOK_INTERVAL if self._attempts else math.inf
+
+    def _step(self, attempt: _Attempt, number: int, now: float) -> bool:
+        group: ProcessGroup = attempt.work._group
+        presences = {peer: group._presence(rank)[0] for rank, peer in enumerate(group._members)}
+        self._runtime.read_notices()  # Second, so that it has the last words of the departed.
+        heard = attempt.heard
+        gone = {
+            peer
+            for peer, presence in presences.items()
+            # A rank that is closing still finishes a shrink that it had started.
+            if presence > (Presence.LEAVING if peer in heard.here else Presence.PRESENT)
+        }
+        if attempt.survivors is None:
+            attempt.suspects |= gone
+            self._try_to_decide(attempt, number, heard, now)
+        if (survivors := attempt.survivors) is None:
+            return False
+        for peer in heard.decisions.keys() & survivors:
+            if self._runtime.network.rank not in heard.decisions[peer][1]:
+                survivors = heard.decisions[peer][1]
+        unheard = set(survivors) - gone - heard.decisions.keys()
+        if unheard and self._runtime.network.rank in survivors and now < attempt.echo_deadline:
+            return False
+        self._conclude(attempt.work, number, survivors)
+        return True
+
+    def _try_to_decide(self, attempt: _Attempt, number: int, heard: _Heard, now: float) -> None:
+        group: ProcessGroup = attempt.work._group
+        members, own = group._members, self._runtime.network.rank
+        deadline = min(heard.here[peer] for peer in (own, *heard.here.keys() - attempt.suspects))
+        if now >= deadline:
+            attempt.suspects.update(set(members) - heard.here.keys())
+        # A leader must get to give up on others before its followers give up on it.
+        allowance = _ANSWER_SECONDS * (1 if attempt.leader == own else 3)
+        if attempt.leader is not None and now >= max(attempt.leader_since, deadline) + allowance:
+            waited_for = [attempt.leader] if attempt.leader != own else members
+            attempt.suspects.update(set(waited_for) - heard.followers)
+        attempt.suspects.discard(own)
+
+        floor = 0 if attempt.leader is None else members.index(attempt.leader)
+        leader = next(
+            p for p in members[floor:] if p not in attempt.suspects or p in heard.decisions
+        )
+        if leader != attempt.leader:
+            attempt.leader, attempt.leader_since = leader, now
+            self._say(group, number, [leader], says="follow")
+
+        if leader != own:
+            decision = heard.decisions.get(leader)
+        elif set(members) - attempt.suspects <= heard.followers | heard.decisions.keys():
+            survivors = [p for p in members if p in heard.followers and p not in attempt.suspects]
+            decision = max(heard.decisions.values(), default=(group.rank, survivors))
+            decision = (max(group.rank, decision[0]), decision[1])
+        else:
+            decision = None
+        if decision is not None:
+            self._say(group, number, members, says="decided", decision=decision)
+            attempt.survivors, attempt.echo_deadline = decision[1], now + _ANSWER_SECONDS
+
+    def _conclude(self, work: "Work[Any]", number: int, survivors: list[int]) -> None:
+        group: ProcessGroup = work._group
+        try:
+            if self._runtime.network.rank not in survivors:
+                kept = name_ranks(map(group._members.index, survivors))
+                raise OperationTimeout(
+                    f"{work._call()} on rank {group.rank} of {group._title} came too late: {kept} "
+                    "went on without this rank, which should now close the group",
+                    missing=[group.rank],
+                )
+            new = group._subgroup(_new_context(group, number, survivors), survivors)
+            work._conclude(new)
+            if work._call().outcome != Outcome.SUCCESS:  # An abort came first, after all.
+                new.abort()
+        except CommunicationError as error:
+            work._conclude(error=error)

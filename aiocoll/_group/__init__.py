@@ -1,0 +1,1 @@
+"""ProcessGroup, and the operations that need Python."""

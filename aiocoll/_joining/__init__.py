@@ -1,1 +1,0 @@
-"""How the ranks of a new world find each other and connect."""

@@ -1,0 +1,1 @@
+"""Linux: memory files, sockets, processes and forks."""

@@ -1,0 +1,27 @@
+"""Names for this host and this process, which mean the same to every rank."""
+
+import functools
+import os
+import secrets
+import socket
+from pathlib import Path
+
+
+def host_identity() -> str:
+    """The same for processes that can meet at an abstract socket and share memory."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        network = os.readlink("/proc/self/ns/net")
+    except OSError:
+        boot = network = ""
+    return f"{socket.gethostname()} {boot} {network} {os.geteuid()}"
+
+
+@functools.cache
+def _identity_of(_pid: int) -> int:
+    return secrets.randbits(62) + 1
+
+
+def process_identity() -> int:
+    """Unlike a process id, it means the same in every namespace and on every host."""
+    return _identity_of(os.getpid())

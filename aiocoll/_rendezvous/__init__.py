@@ -1,0 +1,1 @@
+"""How ranks talk before they have links."""

@@ -1,0 +1,26 @@
+"""The user's settings, from environment variables."""
+
+import os
+
+DEFAULT_GRACE = 3.0
+_DEFAULT_WARN_AFTER = 30.0
+
+
+def _seconds(variable: str, default: float) -> float:
+    text = os.environ.get(variable) or str(default)
+    try:
+        if float(text) >= 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise ValueError(f"{variable} must be a number of seconds, or inf; not {text!r}")
+
+
+def grace() -> float:
+    """How long a failed rank lets the others run before it ends the job."""
+    return _seconds("AIOCOLL_GRACE", DEFAULT_GRACE)
+
+
+def warn_after() -> float:
+    """How long a collective waits before a warning says for whom."""
+    return _seconds("AIOCOLL_WARN_AFTER", _DEFAULT_WARN_AFTER)

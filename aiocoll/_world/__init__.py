@@ -1,0 +1,1 @@
+"""One rank of one world: how it joins, runs and ends."""

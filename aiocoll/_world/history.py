@@ -1,0 +1,65 @@
+"""A rank's recent operations, in a memory file that `aiocoll status` reads from outside.
+
+The file has three parts: the engine's ring of records, a description of the rank, and a slot for
+each open group. The last two are JSON, padded with spaces.
+"""
+
+import json
+import os
+import sys
+from typing import Any
+
+from aiocoll._core.native import RECORD_BYTES
+from aiocoll._os import memory_files
+from aiocoll.transports.mpi import _bootstrap as mpi
+
+FORMAT_VERSION = 1
+FILE_NAME = "aiocoll-history"
+RING_RECORDS = 1024
+RING_BYTES = RING_RECORDS * RECORD_BYTES
+RANK_BYTES = 4096
+SLOT_BYTES = 256
+_LONGEST_TEXT = 120
+
+
+class History:
+    def __init__(self, world_id: str, rank: int, size: int) -> None:
+        self.descriptor = memory_files.create(FILE_NAME)
+        self._slots: dict[int, int] = {}
+        self._free_slots: list[int] = []
+        try:
+            os.fchmod(self.descriptor, 0o600)
+            os.posix_fallocate(self.descriptor, 0, RING_BYTES + RANK_BYTES)
+        except OSError:
+            self.close()
+            raise
+        description = {
+            "format_version": FORMAT_VERSION,
+            "world": world_id,
+            "rank": rank,
+            "size": size,
+            "pid": os.getpid(),
+            "program": os.path.basename(sys.argv[0] if sys.argv else "")[:_LONGEST_TEXT],
+            # Only MPI reaches other hosts, so without it a rank that cannot be found is gone.
+            "one_host": not mpi.is_running(),
+        }
+        self._write(RING_BYTES, RANK_BYTES, description)
+
+    def _write(self, offset: int, length: int, value: Any) -> None:
+        os.pwrite(self.descriptor, json.dumps(value).encode().ljust(length), offset)
+
+    def _write_slot(self, slot: int, value: Any) -> None:
+        self._write(RING_BYTES + RANK_BYTES + slot * SLOT_BYTES, SLOT_BYTES, value)
+
+    def add_group(self, context: int, label: str, rank: int, size: int) -> None:
+        slot = self._free_slots.pop() if self._free_slots else len(self._slots)
+        self._slots[context] = slot
+        group = {"context": context, "label": label[-_LONGEST_TEXT:], "rank": rank, "size": size}
+        self._write_slot(slot, group)
+
+    def remove_group(self, context: int) -> None:
+        self._free_slots.append(self._slots.pop(context))
+        self._write_slot(self._free_slots[-1], None)
+
+    def close(self) -> None:
+        os.close(self.descriptor)

@@ -1,0 +1,59 @@
+"""The options of a world, which its subgroups inherit."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from aiocoll import _settings
+from aiocoll._core.native import parse_duration
+from aiocoll._cuda import choice, seam
+from aiocoll._group.objects import Serializer
+
+DEFAULT_TIMEOUT = 1800.0
+
+
+class _Behaviour(TypedDict, total=False):
+    timeout: float
+    device: Any
+    check: bool
+    sync_op: bool | None
+    serializer: Serializer | None
+
+
+class GroupOptions(_Behaviour, total=False):
+    transport: str
+
+
+class JoinOptions(_Behaviour, total=False):
+    rendezvous: str | None
+    rank: int | None
+    size: int | None
+
+
+class InitOptions(GroupOptions, JoinOptions):
+    pass
+
+
+@dataclass
+class Options:
+    transport: str = "auto"
+    timeout: float = DEFAULT_TIMEOUT
+    device: Any = None
+    check: bool = True
+    sync_op: bool | None = None
+    serializer: Serializer | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.transport, str):
+            raise TypeError(f"transport must be a string, not {self.transport!r}")
+        if self.transport == "auto":
+            self.transport = os.environ.get("AIOCOLL_TRANSPORT") or "auto"
+        parse_duration(self.timeout)
+        if (index := choice.parse_device(self.device)) is not None and self.transport != "nccl":
+            seam.gpu(index)  # With "nccl", all ranks check together.
+        methods = (getattr(self.serializer, name, None) for name in ("dumps", "loads"))
+        if self.serializer is not None and not all(map(callable, methods)):
+            raise TypeError(f"a serializer needs dumps and loads, which {self.serializer!r} lacks")
+        # A mistake in these should show now, not in the middle of a failure.
+        _settings.grace()
+        _settings.warn_after()
