@@ -16,7 +16,7 @@ from aiocoll._errors import CommunicationError, GroupClosedError
 from aiocoll._group.objects import Serializer
 from aiocoll._group.process_group import ProcessGroup
 from aiocoll._rendezvous import local as rendezvous
-from aiocoll._rendezvous.bootstrap import Alone, Meeting, Patience
+from aiocoll._rendezvous.bootstrap import Alone, Deadline, Rendezvous
 from aiocoll._world import launchers, routing, service, shutdown
 from aiocoll._world.options import DEFAULT_TIMEOUT, InitOptions, JoinOptions, Options
 from aiocoll._world.runtime import Runtime
@@ -30,19 +30,19 @@ _last_join_over_mpi = threading.Event()
 _last_join_over_mpi.set()
 
 
-def _join(meet: Callable[[], Meeting], options: Options) -> ProcessGroup:
+def _join(meet: Callable[[], Rendezvous], options: Options) -> ProcessGroup:
     try:
-        meeting = meet()
+        bootstrap = meet()
     finally:
         if mpi.is_running():
             shutdown.watch_mpi()
     with contextlib.ExitStack() as on_failure:
-        with contextlib.closing(meeting):
-            network = routing.connect(meeting, options.transport)
+        with contextlib.closing(bootstrap):
+            network = routing.connect(bootstrap, options.transport)
             for link in network.links:
                 on_failure.callback(service.close_link, link)
             if options.transport == "nccl":
-                choice.require_nccl(meeting, options.device, network)
+                choice.require_nccl(bootstrap, options.device, network)
         runtime = Runtime(network)
         on_failure.pop_all()
     return ProcessGroup._world(runtime, options)
@@ -56,10 +56,10 @@ def _prepare(options: Options) -> None:
 
 def join_communicator(comm: Any, options: Options) -> ProcessGroup:
     _prepare(options)
-    return _join(lambda: mpi.meet(comm, Patience(options.timeout)), options)
+    return _join(lambda: mpi.meet(comm, Deadline(options.timeout)), options)
 
 
-def _at_rendezvous(name: Any, rank: Any, size: Any, patience: Patience) -> Callable[[], Meeting]:
+def _at_rendezvous(name: Any, rank: Any, size: Any, deadline: Deadline) -> Callable[[], Rendezvous]:
     if not isinstance(name, str):
         raise TypeError(f"rank= and size= need a string as rendezvous=, not {name!r}")
     if rank is None or size is None:
@@ -67,11 +67,11 @@ def _at_rendezvous(name: Any, rank: Any, size: Any, patience: Patience) -> Calla
     rank, size = parse_integer(rank, "rank"), parse_integer(size, "size")
     if not 0 <= rank < size:
         raise ValueError(f"rank must be from 0 to size - 1, but rank={rank} and size={size}")
-    return Alone if size == 1 else lambda: rendezvous.meet(f"named {name}", rank, size, patience)
+    return Alone if size == 1 else lambda: rendezvous.meet(f"named {name}", rank, size, deadline)
 
 
 def _over_mpi(
-    launcher: launchers.Launcher | None, options: Options, patience: Patience
+    launcher: launchers.Launcher | None, options: Options, deadline: Deadline
 ) -> Callable[[], ProcessGroup]:
     """MPI matches collectives by their order, so these joins take place in the order asked for."""
     global _last_join_over_mpi
@@ -81,7 +81,7 @@ def _over_mpi(
     def join() -> ProcessGroup:
         try:
             previous.wait()
-            return _join(lambda: mpi.meet_world(launcher, patience), options)
+            return _join(lambda: mpi.meet_world(launcher, deadline), options)
         finally:
             own.set()
 
@@ -94,18 +94,18 @@ def _plan_join(
     rank: int | None = None,
     size: int | None = None,
     **group_options: Any,
-) -> tuple[Callable[[], ProcessGroup], Patience]:
+) -> tuple[Callable[[], ProcessGroup], Deadline]:
     """Checks the arguments and takes this join's place in line. The returned function blocks."""
     options = Options(**group_options)
     _prepare(options)
-    patience = Patience(options.timeout)
-    meet: Callable[[], Meeting]
+    deadline = Deadline(options.timeout)
+    meet: Callable[[], Rendezvous]
     if (rendezvous, rank, size) != (None, None, None):
-        meet = _at_rendezvous(rendezvous, rank, size, patience)
+        meet = _at_rendezvous(rendezvous, rank, size, deadline)
     elif (launcher := _own_launcher()) is None:
         # Under a launcher unknown here, a program that has started MPI itself knows better.
         if options.transport == "mpi" or (mpi.is_running() and _mpi_world_size() > 1):
-            return _over_mpi(None, options, patience), patience
+            return _over_mpi(None, options, deadline), deadline
         meet = Alone
     elif launcher.job is None and launcher.name == launchers.TORCHRUN:
         raise CommunicationError(
@@ -113,10 +113,10 @@ def _plan_join(
             "torchrun does not start. Use mpirun or srun in its place"
         )
     elif launcher.job is None or (options.transport == "mpi" and launcher.name == launchers.SRUN):
-        return _over_mpi(launcher, options, patience), patience
+        return _over_mpi(launcher, options, deadline), deadline
     else:
-        meet = _at_launchers_rendezvous(launcher, patience)
-    return lambda: _join(meet, options), patience
+        meet = _at_launchers_rendezvous(launcher, deadline)
+    return lambda: _join(meet, options), deadline
 
 
 def _own_launcher() -> launchers.Launcher | None:
@@ -135,13 +135,13 @@ def _mpi_world_size() -> int:
 
 
 def _at_launchers_rendezvous(
-    launcher: launchers.Launcher, patience: Patience
-) -> Callable[[], Meeting]:
+    launcher: launchers.Launcher, deadline: Deadline
+) -> Callable[[], Rendezvous]:
     name = f"job {launcher.job} world {next(_world_numbers)}"
     if launcher.size == 1:
         return Alone
     return lambda: rendezvous.meet(
-        name, launcher.rank, launcher.size, patience, launchers.exited_ranks
+        name, launcher.rank, launcher.size, deadline, launchers.exited_ranks
     )
 
 
@@ -183,7 +183,7 @@ def _abort_if_joined(joined: Future[ProcessGroup]) -> None:
 
 async def init_async(transport: str = "auto", **options: Unpack[JoinOptions]) -> ProcessGroup:
     """`init` without blocking the loop. If this is cancelled, the other ranks get an error."""
-    join, patience = _plan_join(transport=transport, **options)
+    join, deadline = _plan_join(transport=transport, **options)
     joined: Future[ProcessGroup] = Future()
     joined.set_running_or_notify_cancel()
 
@@ -198,7 +198,7 @@ async def init_async(transport: str = "auto", **options: Unpack[JoinOptions]) ->
     try:
         return await asyncio.wrap_future(joined)
     except asyncio.CancelledError:
-        patience.cancelled = True
+        deadline.cancelled = True
         joined.add_done_callback(_abort_if_joined)
         raise
 

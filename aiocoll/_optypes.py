@@ -17,8 +17,8 @@ MAX_TAG = 2**62 - 1
 NAMED_KEY = 1 << 63
 ON_DEVICE = " on the device"
 
-# A verb's place here is its code in the engine and in the history.
-VERBS = (
+# An op type's place here is its code in the engine and in the history.
+OP_TYPES = (
     *("all_reduce", "reduce", "broadcast", "all_gather", "gather", "scatter", "reduce_scatter"),
     *("all_to_all", "scan", "barrier", "send", "recv"),
     *("all_gather_v", "gather_v", "scatter_v", "all_to_all_v", "send_object", "recv_object"),
@@ -91,7 +91,7 @@ class Request(NamedTuple):
 class Call:
     """What is known of one operation. Times are nanoseconds on the monotonic clock."""
 
-    verb: str
+    op_type: str
     subject: Array | str | None
     reduce_op: ReduceOp | None
     peer: int | None
@@ -113,7 +113,7 @@ class Call:
 
     @property
     def is_message(self) -> bool:
-        return self.verb in SENDS or self.verb in RECEIVES
+        return self.op_type in SENDS or self.op_type in RECEIVES
 
     @property
     def tag(self) -> int:
@@ -135,15 +135,15 @@ class Call:
             arguments.append(f"{dtypes.name_of(self.subject.dtype)}{shape}{place}")
         if self.reduce_op is not None:
             arguments.append(self.reduce_op.value)
-        if self.peer is not None or self.verb in RECEIVES:
-            is_target = self.verb in SENDS or self.verb.startswith(("reduce", "gather"))
+        if self.peer is not None or self.op_type in RECEIVES:
+            is_target = self.op_type in SENDS or self.op_type.startswith(("reduce", "gather"))
             role = "dst" if is_target else "src"
             arguments.append(f"{role}={'ANY' if self.peer is None else self.peer}")
         if self.is_message and self.tag:
             arguments.append(f"tag={self.tag}")
         if self.name is not None:
             arguments.append(f"name={self.name!r}")
-        return f"{self.verb}({', '.join(filter(None, arguments))})"
+        return f"{self.op_type}({', '.join(filter(None, arguments))})"
 
     def __str__(self) -> str:
         return f"{self.text} at {self.site}"

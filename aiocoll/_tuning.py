@@ -10,11 +10,11 @@ VARIABLE = "_AIOCOLL_TUNING"
 @dataclass(frozen=True)
 class Tuning:
     chunk_bytes: int = 512 * KIB  # At most; a link may need less. A multiple of 64.
-    ride_bytes: int = 64 * KIB  # All ranks' data together, to travel with the opening exchange.
+    inline_bytes: int = 64 * KIB  # All ranks' data together, to travel with the handshake.
     eager_bytes: int = 64 * KIB  # The largest send that need not wait for its receive.
     credit_bytes: int = 0  # Of such sends, per peer. 0: by the size of the job.
     frame_bytes: int = 0  # In shared memory; a multiple of 64. 0: by the ranks on the host.
-    radix: int = 0  # Of the opening exchange. 0: by whether the group spans hosts.
+    radix: int = 0  # Of the handshake. 0: by whether the group spans hosts.
     uncached_bytes: int = 16 * MIB  # An output of this size is written past the cache.
     placement: int = (
         0  # Its digits, over and over, are the hosts that plans take the ranks to have.

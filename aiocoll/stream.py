@@ -246,7 +246,7 @@ def alltoall_single(
         parts = _cut_rows(source, in_split_sizes, members.size, "in_split_sizes")
         targets = _cut_rows(target, out_split_sizes, members.size, "out_split_sizes")
         adapters.require_alike([source, target], "in_tensor and out_tensor", from_axis=1)
-        return all_to_all_into(members._seat, parts, targets, out_tensor)
+        return all_to_all_into(members._topology, parts, targets, out_tensor)
 
     options: CollectiveOptions = {"sync_op": sync_op, "use_calc_stream": use_calc_stream}
     return members._eager_collective("all_to_all_v", build, options)

@@ -16,8 +16,8 @@ cdef extern from "Python.h":
     void Py_XDECREF(void *)
     const Py_ssize_t PY_SSIZE_T_MAX
 
-# In the order of VERBS.
-cdef enum Verb:
+# In the order of OP_TYPES.
+cdef enum OpTypeCode:
     ALL_REDUCE
     REDUCE
     BROADCAST
@@ -30,14 +30,14 @@ cdef enum Verb:
     BARRIER
     SEND
     RECV
-    MOST_VERBS = 32
+    MOST_OP_TYPES = 32
 
 cdef str PACKAGE_DIRECTORY = os.path.dirname(sys.modules["aiocoll"].__file__) + os.sep
 cdef object SUM = "sum"
 cdef object ANY_SOURCE = ANY
 cdef tuple REDUCE_OPS = tuple(ReduceOp)
 cdef dict REDUCTION_CODES = {op.value: code for code, op in enumerate(REDUCE_OPS)}
-cdef dict VERB_CODES = {verb: code for code, verb in enumerate(VERBS)}
+cdef dict OP_TYPE_CODES = {op_type: code for code, op_type in enumerate(OP_TYPES)}
 cdef object running_loop = asyncio._get_running_loop
 
 

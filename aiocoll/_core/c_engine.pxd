@@ -36,7 +36,7 @@ cdef extern from "engine.h" nogil:
         pass
     ctypedef struct Watch:
         Watch *next
-        uint64_t ticket
+        uint64_t watch_id
     Mailbox *mailbox_new()
     void mailbox_release(Mailbox *)
     int mailbox_descriptor(const Mailbox *)
@@ -71,7 +71,7 @@ cdef extern from "engine.h" nogil:
         uint64_t key, digest, dtype, clock, found_dtype
         bint waits_for_receive
         int64_t count, started, deadline, found_bytes, matched_at, finished_at
-        int peer, view_count, verb, name_bytes, culprit, turn
+        int peer, view_count, op_type, name_bytes, culprit, turn
         View *views
         const Plan *plan
         Element element
@@ -87,7 +87,7 @@ cdef extern from "engine.h" nogil:
 
     ctypedef struct Settings:
         int rank, size, history_length
-        int64_t chunk_bytes, ride_bytes, eager_bytes, credit_bytes, uncached_bytes
+        int64_t chunk_bytes, inline_bytes, eager_bytes, credit_bytes, uncached_bytes
         const uint64_t *processes
         bint oversubscribed, tracing
         Record *history

@@ -192,7 +192,7 @@ cdef int prepare_scatter(Work work, x, out, op, root) except -1:
         source = as_array(x, False)
         require_like(source, "x", target, Shape(group.size, 0))
         attach(work, work.views, source, False, work)
-    else:  # The opening exchange needs the size of the root's input.
+    else:  # The handshake needs the size of the root's input.
         view_init_dense(work.views, NULL, group.size * work.views[1].bytes, work.views[1].itemsize)
     return group.choose_plan(work, src)
 

@@ -9,7 +9,7 @@ cdef extern from "numpy/arrayobject.h":
 cdef object Shadow = shadows.Shadow
 cdef object owner_of = shadows.owner_of
 cdef object cupy_type = None
-cdef bytes OPENING_ONLY = select.plan_for("barrier", select.Seat(0, 1))
+cdef bytes HANDSHAKE_ONLY = select.plan_for("barrier", select.Topology(0, 1))
 cdef uint64_t DEVICE_DIGEST = 0xde71ce
 
 
@@ -86,8 +86,8 @@ cdef class DeviceCall:
         return self.work.name
 
     @property
-    def verb(self):
-        return VERBS[self.work.op.verb]
+    def op_type(self):
+        return OP_TYPES[self.work.op.op_type]
 
     @property
     def peer(self):
@@ -102,7 +102,7 @@ cdef class DeviceCall:
         """All that a collective's ranks agree on, but for the shape."""
         cdef Op *op = self.work.op
         cdef int reduction = <int>op.reduction if self.work.reduces else 0
-        return mix(mix(op.dtype, op.verb * REDUCE_KINDS + reduction), self.work.declared_peer)
+        return mix(mix(op.dtype, op.op_type * REDUCE_KINDS + reduction), self.work.declared_peer)
 
 
 cdef inline bint is_dense(cnp.ndarray array) noexcept:
@@ -203,7 +203,7 @@ cdef object start_on_device(Work work):
     if work.device.uneven is None:
         require_one_place(work.has_host_arrays)
         work.op.digest = mix(work.op.digest, DEVICE_DIGEST)
-        work.op.plan = <const Plan *><const char *>OPENING_ONLY
+        work.op.plan = <const Plan *><const char *>HANDSHAKE_ONLY
     cdef DeviceCall call = hand_over(work)
     return call.side.start(call)
 

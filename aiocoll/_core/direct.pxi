@@ -8,12 +8,12 @@ cdef class DirectLaunches:
 
     cdef readonly dict _kinds  # For each kind of call made so far, its one NCCL call or None.
     cdef public int64_t _count  # Of the calls that skip matching. Others may differ between ranks.
-    cdef readonly object _lane, _backlog
+    cdef readonly object _communicator, _backlog
     cdef object acquire, release, current_device, work_type, new_work
     cdef int device
 
-    def __init__(self, lane, backlog, lock, gpu, work_type):
-        self._kinds, self._lane, self._backlog = {}, lane, backlog
+    def __init__(self, communicator, backlog, lock, gpu, work_type):
+        self._kinds, self._communicator, self._backlog = {}, communicator, backlog
         self.acquire, self.release = lock.acquire, lock.release
         self.device, self.current_device = gpu.index, gpu.current_index
         self.work_type, self.new_work = work_type, work_type.__new__
@@ -27,7 +27,7 @@ cdef class DirectLaunches:
             return self._hand_over(call)
         self._count += 1
         work = self.new_work(self.work_type)
-        work._launch = call, self._lane, self._count
+        work._launch = call, self._communicator, self._count
         self.acquire()
         try:
             try:
@@ -42,10 +42,10 @@ cdef class DirectLaunches:
 
     cdef int launch(self, DeviceCall call, native) except -1:
         cdef cnp.ndarray source = call.source, target = call.target
-        comm = self._lane.handle
+        comm = self._communicator.handle
         if comm is None:
-            comm = self._lane.connect()
-        self._lane.untracked_stream = call.stream
+            comm = self._communicator.connect()
+        self._communicator.untracked_stream = call.stream
         if (
             native is None or source is None or not is_dense(source) or not element_count(source)
             or not (target is None or is_dense(target)) or self.current_device() != self.device

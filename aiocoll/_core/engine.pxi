@@ -99,7 +99,7 @@ cdef class Engine:
 
         cdef Settings settings
         settings.rank, settings.size = rank, self.size
-        settings.chunk_bytes, settings.ride_bytes = tuning.chunk_bytes, tuning.ride_bytes
+        settings.chunk_bytes, settings.inline_bytes = tuning.chunk_bytes, tuning.inline_bytes
         settings.eager_bytes, settings.credit_bytes = tuning.eager_bytes, tuning.credit_bytes
         settings.oversubscribed, settings.tracing = oversubscribed, trace is not None
         settings.uncached_bytes = tuning.uncached_bytes

@@ -3,7 +3,7 @@
 # From this size, an operation that asks to run by itself is worth waking a thread for.
 cdef int64_t HAND_OFF_BYTES = 256 * 1024
 cdef uint64_t OBJECT_DTYPE = dtypes.OBJECT_CODE
-cdef int BROADCAST_OBJECT = VERB_CODES["broadcast_object"]
+cdef int BROADCAST_OBJECT = OP_TYPE_CODES["broadcast_object"]
 
 
 @cython.no_gc_clear
@@ -15,23 +15,25 @@ cdef class Group:
     cdef int64_t timeout
     cdef int default_sync  # -1: by whether a loop is running
     cdef dict plans
-    cdef const Plan *recent_plans[<int>MOST_VERBS]
-    cdef int recent_variants[<int>MOST_VERBS]
-    cdef int64_t ride_bytes
+    cdef const Plan *recent_plans[<int>MOST_OP_TYPES]
+    cdef int recent_variants[<int>MOST_OP_TYPES]
+    cdef int64_t inline_bytes
     cdef int64_t small_limits[<int>BARRIER]
     cdef bint spans_hosts
-    cdef readonly object _seat
+    cdef readonly object _topology
     cdef public object _serializer
     cdef readonly int rank, size
     cdef public bint _closed
     cdef public object _side  # Made when device arrays first need it.
 
-    def _open(self, Engine engine, uint64_t context, members, seat, int radix, ride_bytes, timeout,
-              sync_op):
-        self.rank, self.size, self._seat = seat.rank, seat.size, seat
-        self.spans_hosts, self.ride_bytes = seat.hosts is not None, ride_bytes
-        for verb in range(<int>BARRIER if self.spans_hosts else 0):
-            self.small_limits[verb] = select.small_limit(VERBS[verb], self.size, ride_bytes)
+    def _open(self, Engine engine, uint64_t context, members, topology, int radix, inline_bytes,
+              timeout, sync_op):
+        self.rank, self.size, self._topology = topology.rank, topology.size, topology
+        self.spans_hosts, self.inline_bytes = topology.hosts is not None, inline_bytes
+        for op_type in range(<int>BARRIER if self.spans_hosts else 0):
+            self.small_limits[op_type] = select.small_limit(
+                OP_TYPES[op_type], self.size, inline_bytes
+            )
         self.timeout = parse_duration(timeout)
         self.default_sync = -1 if sync_op is None else bool(sync_op)
         self.plans = {}
@@ -50,37 +52,38 @@ cdef class Group:
     cdef inline int size_class(self, Work work) noexcept:
         """A `Size` of _plans/across_hosts.py."""
         cdef int64_t nbytes = work.views[0].bytes
-        if not self.spans_hosts or work.op.verb >= BARRIER:
+        if not self.spans_hosts or work.op.op_type >= BARRIER:
             return 1
-        if nbytes <= self.ride_bytes // self.size:
+        if nbytes <= self.inline_bytes // self.size:
             return 0
-        return 1 if nbytes <= self.small_limits[work.op.verb] else 2
+        return 1 if nbytes <= self.small_limits[work.op.op_type] else 2
 
     cdef inline int choose_plan(self, Work work, int variant) except -1:
-        cdef int verb = work.op.verb, size = self.size_class(work), choice = 4 * variant + size
-        if self.recent_plans[verb] == NULL or self.recent_variants[verb] != choice:
-            plan = self.plans.get((verb, choice))
+        cdef int op_type = work.op.op_type, size = self.size_class(work)
+        cdef int choice = 4 * variant + size
+        if self.recent_plans[op_type] == NULL or self.recent_variants[op_type] != choice:
+            plan = self.plans.get((op_type, choice))
             if plan is None:
-                plan = select.plan_for(VERBS[verb], self._seat, variant, size)
-                plan = self.plans.setdefault((verb, choice), plan)
-            self.recent_plans[verb] = <const Plan *><const char *>plan
-            self.recent_variants[verb] = choice
-        work.op.plan = self.recent_plans[verb]
+                plan = select.plan_for(OP_TYPES[op_type], self._topology, variant, size)
+                plan = self.plans.setdefault((op_type, choice), plan)
+            self.recent_plans[op_type] = <const Plan *><const char *>plan
+            self.recent_variants[op_type] = choice
+        work.op.plan = self.recent_plans[op_type]
         return 0
 
-    cdef inline Work new_work(self, OpKind kind, int verb):
+    cdef inline Work new_work(self, OpKind kind, int op_type):
         cdef Work work = Work.__new__(Work)
         work.group = self
         work.op = op_new(kind, self.context, clock_now())
-        work.op.verb, work.op.owner = verb, <void *>work
+        work.op.op_type, work.op.owner = op_type, <void *>work
         work.op.views, work.op.view_count = work.views, 2
         work.declared_peer = ANY_RANK
         return work
 
-    cdef inline Work begin(self, OpKind kind, int verb, sync_op, use_calc_stream, stream):
+    cdef inline Work begin(self, OpKind kind, int op_type, sync_op, use_calc_stream, stream):
         if self._closed or not self.context or self.engine.is_inherited():
             raise self._closed_error()
-        cdef Work work = self.new_work(kind, verb)
+        cdef Work work = self.new_work(kind, op_type)
         cdef bint in_coroutine = note_call_site(work)
         work.stream, work.on_calc_stream = stream, use_calc_stream
         if sync_op is not None:
@@ -101,7 +104,7 @@ cdef class Group:
         work.op.deadline = deadline_after(work.op.started, duration)
         if engine_in_flight(self.engine.c) >= MAX_IN_FLIGHT:
             raise CommunicationError(
-                f"{VERBS[work.op.verb]} refused: this rank has {MAX_IN_FLIGHT} unfinished "
+                f"{OP_TYPES[work.op.op_type]} refused: this rank has {MAX_IN_FLIGHT} unfinished "
                 "operations, which is the limit. Wait for some before you start more"
             )
         return 0
@@ -119,12 +122,12 @@ cdef class Group:
             self.engine.hand_off(False)
         return work
 
-    cdef Work collective(self, int verb, Prepare prepare, x, out, op, root, sync_op,
+    cdef Work collective(self, int op_type, Prepare prepare, x, out, op, root, sync_op,
                          use_calc_stream, name, timeout, stream):
-        cdef Work work = self.begin(OP_COLLECTIVE, verb, sync_op, use_calc_stream, stream)
+        cdef Work work = self.begin(OP_COLLECTIVE, op_type, sync_op, use_calc_stream, stream)
         if name is not None:
             set_name(work, name)
-        work.op.digest = mix(work.op.digest, verb)
+        work.op.digest = mix(work.op.digest, op_type)
         try:
             self.admit(work, timeout, self.timeout)
             prepare(work, x, out, op, root)
@@ -143,7 +146,7 @@ cdef class Group:
 
     cdef int refuse(self, Work refused, error) except -1:
         """Take the call's turn anyway, so that peers get an error and the group stays in step."""
-        cdef Work work = self.new_work(OP_COLLECTIVE, refused.op.verb)
+        cdef Work work = self.new_work(OP_COLLECTIVE, refused.op.op_type)
         work.code, work.instruction = refused.code, refused.instruction
         work.name = refused.name
         work.op.name, work.op.name_bytes = refused.op.name, refused.op.name_bytes
@@ -154,9 +157,9 @@ cdef class Group:
         self.submit(work)
         return self.engine.after_call()
 
-    cdef Work new_message(self, OpKind kind, int verb, peer, tag, sync_op, use_calc_stream,
+    cdef Work new_message(self, OpKind kind, int op_type, peer, tag, sync_op, use_calc_stream,
                           timeout, stream):
-        cdef Work work = self.begin(kind, verb, sync_op, use_calc_stream, stream)
+        cdef Work work = self.begin(kind, op_type, sync_op, use_calc_stream, stream)
         work.op.key = parse_tag(tag)
         if peer is None:
             op_skip(work.op)
@@ -280,7 +283,7 @@ cdef class Group:
         """Send `x` to `dst` while receiving `out` from `src`. The two arrays may overlap."""
         cdef Work send = self.new_message(OP_SEND, SEND, dst, tag, sync_op, use_calc_stream,
                                           timeout, stream)
-        cdef Work work = self.new_message(OP_RECEIVE, VERB_CODES["sendrecv"], src, tag, sync_op,
+        cdef Work work = self.new_message(OP_RECEIVE, OP_TYPE_CODES["sendrecv"], src, tag, sync_op,
                                           use_calc_stream, timeout, stream)
         self.load_message(work, out, None)
         try:
@@ -294,14 +297,14 @@ cdef class Group:
 
     # For the operations that Python builds.
 
-    def _collective(self, str verb, build, *, sync_op=None, use_calc_stream=False, name=None,
+    def _collective(self, str op_type, build, *, sync_op=None, use_calc_stream=False, name=None,
                     timeout=None, stream=None):
-        return self.collective(VERB_CODES[verb], prepare_request, build, None, None, None,
+        return self.collective(OP_TYPE_CODES[op_type], prepare_request, build, None, None, None,
                                sync_op, use_calc_stream, name, timeout, stream)
 
     def _send_packet(self, pack, dst, tag, *, sync_op=None, use_calc_stream=False, timeout=None,
                      stream=None):
-        cdef Work work = self.new_message(OP_SEND, VERB_CODES["send_object"], dst, tag, sync_op,
+        cdef Work work = self.new_message(OP_SEND, OP_TYPE_CODES["send_object"], dst, tag, sync_op,
                                           use_calc_stream, timeout, stream)
         if dst is not None:
             self.load_message(work, pack(), None)
@@ -310,17 +313,18 @@ cdef class Group:
 
     def _recv_packet(self, finish, src, tag, *, sync_op=None, use_calc_stream=False, timeout=None,
                      stream=None):
-        cdef Work work = self.new_message(OP_RECEIVE, VERB_CODES["recv_object"], src, tag, sync_op,
-                                          use_calc_stream, timeout, stream)
+        cdef Work work = self.new_message(OP_RECEIVE, OP_TYPE_CODES["recv_object"], src, tag,
+                                          sync_op, use_calc_stream, timeout, stream)
         if src is not None:
             leave_unsized(work.views)
             work.op.dtype, work.finish = OBJECT_DTYPE, finish
         return self.start_message(work)
 
-    def _manual(self, str verb, start, *, sync_op=None, use_calc_stream=False, timeout=None,
+    def _manual(self, str op_type, start, *, sync_op=None, use_calc_stream=False, timeout=None,
                 stream=None):
         """An operation that `start(work, seconds)` carries out, and ends with `_conclude`."""
-        cdef Work work = self.begin(OP_MANUAL, VERB_CODES[verb], sync_op, use_calc_stream, stream)
+        cdef Work work = self.begin(OP_MANUAL, OP_TYPE_CODES[op_type], sync_op, use_calc_stream,
+                                    stream)
         cdef int64_t duration = self.timeout if timeout is None else parse_duration(timeout)
         self.submit(work)
         start(work, duration / 1e9)
@@ -328,7 +332,7 @@ cdef class Group:
 
     def _leave(self, timeout):
         """Start closing. The work finishes once the goodbyes are on their way."""
-        cdef Work work = self.new_work(OP_CLOSE, VERB_CODES["close"])
+        cdef Work work = self.new_work(OP_CLOSE, OP_TYPE_CODES["close"])
         work.op.deadline = deadline_after(work.op.started, parse_duration(timeout))
         work.observed = self._closed = True
         self.submit(work)

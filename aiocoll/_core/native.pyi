@@ -11,7 +11,7 @@ from aiocoll._device.transfers import Uneven
 from aiocoll._group.objects import Serializer
 from aiocoll._group.process_group import ProcessGroup
 from aiocoll._optypes import AnySource, Call, CollectiveOptions, MessageOptions, ReduceOp, Request
-from aiocoll._plans.select import Seat
+from aiocoll._plans.select import Topology
 from aiocoll._world.routing import Network
 from aiocoll.contract import Link
 
@@ -30,7 +30,7 @@ def parse_duration(value: object) -> int: ...
 def service_waker() -> Waker: ...
 def pack_object(obj: object) -> Array: ...
 def unpack_object(packet: memoryview) -> Any: ...
-def join_memory(file: int, identity: int, seat: int, process: int) -> None: ...
+def join_memory(file: int, identity: int, local_rank: int, process: int) -> None: ...
 def forget_freed_memory() -> None: ...
 def note_cupy_type(kind: type) -> None: ...
 def address_of(array: Array) -> int: ...
@@ -58,7 +58,7 @@ class DeviceCall:
     value: Final[Any]
     deadline: Final[float]
     name: Final[bytes | None]
-    verb: Final[str]
+    op_type: Final[str]
     peer: Final[int]
     reduce_op: Final[ReduceOp]
     kind: Final[int]
@@ -68,10 +68,10 @@ class DeviceCall:
 class DirectLaunches:
     _kinds: Final[dict[object, Any]]
     _count: int
-    _lane: Final[Any]
+    _communicator: Final[Any]
     _backlog: Final[set[Any]]
     def __init__(
-        self, lane: Any, backlog: set[Any], lock: Any, gpu: Any, work_type: type
+        self, communicator: Any, backlog: set[Any], lock: Any, gpu: Any, work_type: type
     ) -> None: ...
     def start(self, call: DeviceCall) -> Any: ...
 
@@ -80,7 +80,7 @@ class SharedMemory:
     def __init__(self, file: int, length: int, identity: int) -> None: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
     @property
-    def seats_taken(self) -> int: ...
+    def mapper_count(self) -> int: ...
 
 @final
 class Waker:
@@ -156,7 +156,7 @@ class Work(Generic[_T_co]):
 
 class Group:
     _closed: bool
-    _seat: Seat
+    _topology: Topology
     _serializer: Serializer | None
     _side: DeviceSide | None
     @property
@@ -341,14 +341,14 @@ class Group:
         engine: Engine,
         context: int,
         members: Sequence[int],
-        seat: Seat,
+        topology: Topology,
         radix: int,
-        ride_bytes: int,
+        inline_bytes: int,
         timeout: float,
         sync_op: bool | None,
     ) -> None: ...
     def _collective(
-        self, verb: str, build: Callable[[], Request], **options: Unpack[CollectiveOptions]
+        self, op_type: str, build: Callable[[], Request], **options: Unpack[CollectiveOptions]
     ) -> Work[Any]: ...
     def _send_packet(
         self,
@@ -366,7 +366,7 @@ class Group:
     ) -> Work[_T]: ...
     def _manual(
         self,
-        verb: str,
+        op_type: str,
         start: Callable[[Work[Any], float], None],
         **options: Unpack[MessageOptions],
     ) -> Work[Any]: ...

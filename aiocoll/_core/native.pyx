@@ -36,7 +36,7 @@ import numpy as np
 
 from aiocoll._arrays import adapters
 from aiocoll._arrays import dtypes
-from aiocoll._optypes import ANY, MAX_NAME_BYTES, MAX_TAG, VERBS, Call, ReduceOp
+from aiocoll._optypes import ANY, MAX_NAME_BYTES, MAX_TAG, OP_TYPES, Call, ReduceOp
 from aiocoll._cuda import arrays as shadows
 from aiocoll._errors import CommunicationError
 from aiocoll._plans import select

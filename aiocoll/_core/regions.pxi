@@ -6,7 +6,7 @@ cdef extern from "regions.h" nogil:
         pass
     Region *region_new(int, int64_t, uint64_t)
     char *region_data(const Region *)
-    int region_seats_taken(const Region *)
+    int region_mapper_count(const Region *)
     void region_free(Region *)
     bint region_join(int, uint64_t, int, uint64_t)
     void regions_forget_the_freed()
@@ -35,13 +35,13 @@ cdef class SharedMemory:
         PyBuffer_FillInfo(buffer, self, region_data(self.region), self.length, False, flags)
 
     @property
-    def seats_taken(self):
-        return region_seats_taken(self.region)
+    def mapper_count(self):
+        return region_mapper_count(self.region)
 
 
-def join_memory(int file, uint64_t identity, int seat, uint64_t process):
+def join_memory(int file, uint64_t identity, int local_rank, uint64_t process):
     with nogil:
-        region_join(file, identity, seat, process)
+        region_join(file, identity, local_rank, process)
 
 
 def forget_freed_memory():

@@ -3,18 +3,18 @@
 cdef extern from *:
     """
     /* The time that awaits may take out of one pass of this thread's loop. */
-    typedef struct { int64_t ends; uint64_t number; } Turn;
-    static _Thread_local Turn turn;
+    typedef struct { int64_t ends; uint64_t number; } TimeSlice;
+    static _Thread_local TimeSlice time_slice;
 
     static void set_am_send(PyObject *type, void *send)
     {
         ((PyTypeObject *)type)->tp_as_async->am_send = (sendfunc)send;
     }
     """
-    ctypedef struct Turn:
+    ctypedef struct TimeSlice:
         int64_t ends
         uint64_t number
-    Turn turn
+    TimeSlice time_slice
     void set_am_send(object, void *)
     const int PYGEN_RETURN
     void Py_INCREF(object)
@@ -23,10 +23,10 @@ cdef extern from *:
 cdef int64_t GLANCE = 5 * MICROSECOND
 # Longer than a sleeping peer needs to wake, or two ranks would keep each other asleep.
 cdef int64_t PATIENCE = 200 * MICROSECOND
-cdef int64_t TURN = 400 * MICROSECOND
-cdef int64_t SHARED_TURN = 1200 * MICROSECOND  # Other ranks have the core for most of it.
-# A transfer that takes more turns than this moves to the progress thread.
-cdef int TURNS_ON_LOOP = 25
+cdef int64_t TIME_SLICE = 400 * MICROSECOND
+cdef int64_t SHARED_TIME_SLICE = 1200 * MICROSECOND  # Other ranks have the core for most of it.
+# A transfer that takes more time slices than this moves to the progress thread.
+cdef int SLICES_ON_LOOP = 25
 # A signal that another thread received does not end this thread's sleep.
 cdef int64_t SIGNAL_INTERVAL = 50 * MILLISECOND
 
@@ -145,7 +145,7 @@ cdef int sleep_on(Work work, int64_t deadline, int requests) except -1:
     try:
         if alarm.watch(True):
             work.group.engine.hand_off(True)
-        while alarm.ticket in waker.alarms and now < deadline:
+        while alarm.watch_id in waker.alarms and now < deadline:
             with nogil:
                 mailbox_sleep(waker.mailbox, min(deadline - now, SIGNAL_INTERVAL))
             waker.collect()
@@ -186,22 +186,23 @@ set_am_send(Ready, <void *>send_ready)  # Spares the interpreter a StopIteration
 cdef object await_work(Work work):
     work.check_usable()
     work.observed = True
-    if work.op.started >= turn.ends:
+    if work.op.started >= time_slice.ends:
         return suspend(work, 0)
     if not glance(work):
-        progress = attend(work, PATIENCE, turn.ends)
+        progress = attend(work, PATIENCE, time_slice.ends)
         if progress != OVER:
-            return suspend(work, TURNS_ON_LOOP if progress == IDLE else 0)
+            return suspend(work, SLICES_ON_LOOP if progress == IDLE else 0)
     cdef Ready ready = Ready.__new__(Ready)
     ready.value = work.outcome()
     return ready
 
 
-cdef void begin_turn(Work work, uint64_t last_seen) noexcept:
-    """Called after a suspension. Tasks that resume in one pass of the loop share one turn."""
-    if turn.number == last_seen:
-        turn.number += 1
-        turn.ends = clock_now() + (SHARED_TURN if work.group.engine.oversubscribed else TURN)
+cdef void begin_slice(Work work, uint64_t last_seen) noexcept:
+    """Called after a suspension. Tasks that resume in one pass of the loop share one time slice."""
+    if time_slice.number == last_seen:
+        time_slice.number += 1
+        length = SHARED_TIME_SLICE if work.group.engine.oversubscribed else TIME_SLICE
+        time_slice.ends = clock_now() + length
 
 
 def wake(future):
@@ -209,21 +210,21 @@ def wake(future):
         future.set_result(None)
 
 
-def suspend(Work work, int turns_taken):
-    cdef uint64_t last_seen = turn.number
+def suspend(Work work, int slices_taken):
+    cdef uint64_t last_seen = time_slice.number
     cdef Alarm alarm = None
     work.waiters += 1
     try:
         try:
-            while turns_taken < TURNS_ON_LOOP:
+            while slices_taken < SLICES_ON_LOOP:
                 yield
-                begin_turn(work, last_seen)
-                last_seen = turn.number
-                if work.is_over() or clock_now() >= turn.ends:
+                begin_slice(work, last_seen)
+                last_seen = time_slice.number
+                if work.is_over() or clock_now() >= time_slice.ends:
                     break
-                if attend(work, PATIENCE, turn.ends) != BUSY:
+                if attend(work, PATIENCE, time_slice.ends) != BUSY:
                     break
-                turns_taken += 1
+                slices_taken += 1
             if not work.is_over():
                 loop = asyncio.get_running_loop()
                 future = loop.create_future()
@@ -231,7 +232,7 @@ def suspend(Work work, int turns_taken):
                 alarm.set()
                 work.group.engine.hand_off(True)
                 yield from future
-                begin_turn(work, last_seen)
+                begin_slice(work, last_seen)
         finally:
             work.waiters -= 1
             if alarm is not None:
@@ -254,9 +255,9 @@ cdef class Subscription:
     def start(self):
         if self.work is None:
             return
-        begin_turn(self.work, self.last_seen)
-        if clock_now() < turn.ends:
-            attend(self.work, PATIENCE, turn.ends)
+        begin_slice(self.work, self.last_seen)
+        if clock_now() < time_slice.ends:
+            attend(self.work, PATIENCE, time_slice.ends)
         if not self.work.is_over():
             self.work.group.engine.hand_off(True)
         self.alarm = Alarm(self.work, loop_waker(self.loop), self.fire)
@@ -281,7 +282,7 @@ cdef int subscribe(Work work, callback, context) except -1:
     cdef Subscription subscription = Subscription()
     subscription.work, subscription.loop = work, work.get_loop()
     subscription.callback, subscription.context = callback, context
-    subscription.last_seen = turn.number
+    subscription.last_seen = time_slice.number
     subscription.loop.call_soon(subscription.start)
     work.observed = True
     if work.subscriptions is None:

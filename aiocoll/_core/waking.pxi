@@ -1,6 +1,6 @@
 # Wakers carry completions from the engine to a loop, a blocked thread or the service thread.
 
-cdef uint64_t last_ticket = 0
+cdef uint64_t last_watch_id = 0
 cdef Waker the_service_waker = None
 # A loop holds its waker for as long as it is open, and the waker holds the loop's id in use.
 cdef object loop_wakers = weakref.WeakValueDictionary()
@@ -11,7 +11,7 @@ cdef list inherited_wakers = []
 @cython.final
 cdef class Waker:
     cdef Mailbox *mailbox
-    cdef dict alarms  # by ticket
+    cdef dict alarms  # by watch_id
     cdef object loop
     cdef object __weakref__
 
@@ -43,7 +43,7 @@ cdef class Waker:
         cdef Watch *collected
         while watch:
             collected, watch = watch, watch.next
-            alarm = self.alarms.pop(collected.ticket, None)
+            alarm = self.alarms.pop(collected.watch_id, None)
             free(collected)
             if alarm is not None:
                 due.append(alarm)
@@ -55,7 +55,7 @@ cdef class Waker:
         failure = None
         for alarm in self.collect():
             try:
-                if alarm.ticket:  # An earlier callback may have cleared it.
+                if alarm.watch_id:  # An earlier callback may have cleared it.
                     alarm.set()
             except BaseException as error:
                 failure = error
@@ -70,24 +70,24 @@ cdef class Alarm:
     cdef Work work
     cdef Waker waker
     cdef object callback
-    cdef uint64_t ticket
+    cdef uint64_t watch_id
 
     def __init__(self, Work work, Waker waker, callback):
         self.work, self.waker, self.callback = work, waker, callback
 
     cdef bint watch(self, bint when_matched) except -1:
         """False if something has finished since the caller looked."""
-        global last_ticket
+        global last_watch_id
         cdef Work work = self.work
         cdef CEngine *engine = work.group.engine.c
         cdef Op *op = work.unfinished_op()
         self.clear()
-        last_ticket += 1
-        self.ticket = last_ticket
-        self.waker.alarms[self.ticket] = self
+        last_watch_id += 1
+        self.watch_id = last_watch_id
+        self.waker.alarms[self.watch_id] = self
         if work.partner is not None and op == work.op:
-            engine_watch(engine, work.partner.op, self.waker.mailbox, self.ticket, when_matched)
-        if engine_watch(engine, op, self.waker.mailbox, self.ticket, when_matched):
+            engine_watch(engine, work.partner.op, self.waker.mailbox, self.watch_id, when_matched)
+        if engine_watch(engine, op, self.waker.mailbox, self.watch_id, when_matched):
             if not work.is_over():
                 return True
         self.clear()
@@ -103,12 +103,12 @@ cdef class Alarm:
 
     cdef int clear(self) except -1:
         cdef Engine engine = self.work.group.engine
-        if self.ticket and not engine.is_inherited():
-            engine_unwatch(engine.c, self.work.op, self.ticket)
+        if self.watch_id and not engine.is_inherited():
+            engine_unwatch(engine.c, self.work.op, self.watch_id)
             if self.work.partner is not None:
-                engine_unwatch(engine.c, self.work.partner.op, self.ticket)
-            self.waker.alarms.pop(self.ticket, None)
-        self.ticket = 0
+                engine_unwatch(engine.c, self.work.partner.op, self.watch_id)
+            self.waker.alarms.pop(self.watch_id, None)
+        self.watch_id = 0
         return 0
 
 

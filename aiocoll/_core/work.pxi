@@ -373,7 +373,7 @@ cdef class Work:
     def _call(self):
         cdef Op *op = self.op
         return Call(
-            verb=VERBS[op.verb],
+            op_type=OP_TYPES[op.op_type],
             subject=self.subject,
             reduce_op=REDUCE_OPS[<int>op.reduction] if self.reduces else None,
             peer=None if self.declared_peer == ANY_RANK else self.declared_peer,

@@ -13,7 +13,7 @@ from aiocoll._errors import CommunicationError, name_ranks
 from aiocoll._os import processes
 
 if TYPE_CHECKING:
-    from aiocoll._rendezvous.bootstrap import Meeting
+    from aiocoll._rendezvous.bootstrap import Rendezvous
     from aiocoll._world.routing import Network
 
 
@@ -61,7 +61,7 @@ def require_own_gpus(identities: Mapping[int, str]) -> None:
         )
 
 
-def require_nccl(meeting: "Meeting", device: Any, network: "Network") -> None:
+def require_nccl(bootstrap: "Rendezvous", device: Any, network: "Network") -> None:
     """Every rank can use NCCL, or else every rank raises."""
     identity = complaint = None
     try:
@@ -69,7 +69,7 @@ def require_nccl(meeting: "Meeting", device: Any, network: "Network") -> None:
         identity = identity_for_nccl(gpu_for(device, network))
     except (CommunicationError, ValueError) as error:
         complaint = str(error)
-    identities, complaints = zip(*meeting.all_gather([identity, complaint]), strict=True)
+    identities, complaints = zip(*bootstrap.all_gather([identity, complaint]), strict=True)
     if failed := [rank for rank, each in enumerate(complaints) if each is not None]:
         raise CommunicationError(
             f"the nccl transport failed on {name_ranks(failed)}: {complaints[failed[0]]}"

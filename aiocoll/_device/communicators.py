@@ -1,4 +1,4 @@
-"""Lanes: sets of device operations that fail together, on all their ranks."""
+"""Communicators: sets of device operations that fail together, on all their ranks."""
 
 import asyncio
 import dataclasses
@@ -19,7 +19,7 @@ _MATCHED_SECONDS = 5.0
 
 
 class Breakdown(NamedTuple):
-    """Why a lane broke. It is fit for JSON."""
+    """Why a communicator broke. It is fit for JSON."""
 
     kind: Literal["peer", "timeout", "fault", "closed"]
     ranks: Sequence[int] = ()  # Who failed, was missing, or met the fault.
@@ -44,11 +44,11 @@ class Breakdown(NamedTuple):
             return f"the device of {name_ranks(self.ranks)} reported {self.text}"
         return self.text
 
-    def error_for(self, opening: "Work[Any]", lane: "Lane") -> Exception:
-        group, call = opening._group, opening._call()
+    def error_for(self, handshake: "Work[Any]", communicator: "Communicator") -> Exception:
+        group, call = handshake._group, handshake._call()
         subject = error_text.in_group(group, call)
         # An error from NCCL may be only the effect of a death.
-        failed = [member for member in group.failed_ranks if member in lane.members]
+        failed = [member for member in group.failed_ranks if member in communicator.members]
         if self.kind == "peer" or (self.kind == "fault" and self.ranks and failed):
             culprit = (self.ranks if self.kind == "peer" else failed)[0]
             blamed = dataclasses.replace(call, outcome=Outcome.PEER_GONE, culprit=culprit)
@@ -62,12 +62,14 @@ class Breakdown(NamedTuple):
             which = f"{subject} timed out on the device"
             if self.text and self.text != call.text:
                 which = f"{subject} failed, because {self.summary()}"
-            return error_text.timeout(group, f"{which}: {finding}.{lane.advice}", self.ranks)
-        advice = f".{lane.advice}" if self.ranks else ""
+            return error_text.timeout(
+                group, f"{which}: {finding}.{communicator.advice}", self.ranks
+            )
+        advice = f".{communicator.advice}" if self.ranks else ""
         return CommunicationError(f"{subject} failed: {self.summary()}{advice}")
 
 
-class Lane:
+class Communicator:
     """Only the conductor changes it. Once broken, it stays so."""
 
     advice = ""
@@ -88,7 +90,7 @@ class Lane:
         if self.breakdown is None and breakdown.kind in ("timeout", "fault"):  # All see the rest.
             for member in self.members:
                 if member != self._side.rank:
-                    self._side.tell(member, lane=self.name, breakdown=breakdown)
+                    self._side.tell(member, communicator=self.name, breakdown=breakdown)
         self.hear(breakdown)
 
     def hear(self, breakdown: Breakdown) -> None:
@@ -107,7 +109,7 @@ class Lane:
         self._abort()
 
     def inspect(self) -> None:
-        """Break down if there is a reason to. Only a communicator can give one."""
+        """Break down if there is a reason to. Only NCCL can give one."""
 
     def _abort(self) -> None:
-        """A lane with a communicator has more to do."""
+        """NCCL's has more to do."""

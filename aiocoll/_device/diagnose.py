@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 _ANSWER_SECONDS = 1.0
 
 
-class RollCalls:
+class Diagnoses:
     def __init__(self, side: "DeviceSide") -> None:
         self._side = side
         self._numbers = itertools.count()
         self._answers: dict[int, asyncio.Queue[tuple[int, bool]]] = {}
 
     async def time_out(self, operation: Operation) -> None:
-        number, members = next(self._numbers), set(operation.lane.members)
+        number, members = next(self._numbers), set(operation.communicator.members)
         answers = self._answers[number] = asyncio.Queue()
         for member in members:
             self._side.tell(member, asks=operation.instance, number=number)
@@ -33,8 +33,8 @@ class RollCalls:
                     missing -= {member} if has_reached else set()
         del self._answers[number]
         if not operation.over.is_open:
-            text = operation.opening._call().text
-            operation.lane.break_down(Breakdown("timeout", sorted(missing), text))
+            text = operation.handshake._call().text
+            operation.communicator.break_down(Breakdown("timeout", sorted(missing), text))
 
     def hear(self, member: int, fields: dict[str, Any]) -> None:
         if "asks" in fields:

@@ -43,9 +43,9 @@ class Receive(Operation):
     def take(self) -> bool:
         """Consume the message, unless this has been withdrawn."""
         with self.lock:
-            if not self._is_taken and not self.opening.cancelled():
+            if not self._is_taken and not self.handshake.cancelled():
                 self._is_taken = True
-                self.opening._settle_unobserved()
+                self.handshake._settle_unobserved()
                 if self._forget_arrival is not None:
                     self._forget_arrival()
             return self._is_taken
@@ -55,12 +55,12 @@ class Receive(Operation):
 
     def withdraw(self) -> bool:
         with self.lock:
-            if self._is_taken or not self.opening.cancel():
+            if self._is_taken or not self.handshake.cancel():
                 return False
             if self.is_tracked:  # A copy into `out` may be under way, and must not come later.
                 self.order_before(self.calc_stream)
                 self.order_before(self.current_stream())
-            error = asyncio.CancelledError(f"{self.opening._call()} was withdrawn")
+            error = asyncio.CancelledError(f"{self.handshake._call()} was withdrawn")
             self.end(error=error)
             self.error = error  # Even if it had finished.
         return True
@@ -146,14 +146,14 @@ class Messenger:
         assert source is not None
         transport, stream = self._transport_to(peer), side.transport.ordered_stream
         number = call.ticket[0] = next(self._numbers)
-        lane = transport.lane_between(side.rank, peer, number)
+        communicator = transport.communicator_between(side.rank, peer, number)
         send = carrier = Operation(call, stream)
         if in_pair:  # The receive may overwrite the input, or end the Work while the send goes on.
             source = self._snapshot(source, call.stream)
             send.kept.append(source)
         send.follow_calculation()
         copier = None
-        if self._may_be_eager(send, source.nbytes) and lane.breakdown is None:
+        if self._may_be_eager(send, source.nbytes) and communicator.breakdown is None:
             # The user's operation only makes a copy, which another sends, on the same stream.
             copier, carrier = send, Operation(call, stream, internal=True)
             original, source = source, shadows.new_bytes(side.gpu, stream, source.nbytes)
@@ -161,7 +161,7 @@ class Messenger:
             side.spawn(copier, self._copy(copier, original, source))
             self._eager.add(carrier)
             carrier.over.when_open(lambda: self._eager.discard(carrier))
-        carrier.lane, carrier.instance = lane, f"message {side.rank} {number}"
+        carrier.communicator, carrier.instance = communicator, f"message {side.rank} {number}"
 
         def pack(scratch: Scratch) -> int:
             if copier is not None and copier.error is not None:
@@ -202,7 +202,7 @@ class Messenger:
             await self._side.finish(copier, launch)
 
     async def _receive(self, receive: Receive) -> None:
-        side, ticket, matched = self._side, receive.opening, Latch()
+        side, ticket, matched = self._side, receive.handshake, Latch()
         ticket._follow(matched.open)
         await matched
         with receive.lock:
@@ -217,7 +217,7 @@ class Messenger:
         if (arrival := self._arrivals.get(key)) is None:
             arrival = self._arrivals[key] = self._fetch(receive, *key)
         if not arrival.over.is_open or arrival.error is not None:  # Or else no peer can spoil it.
-            receive.lane = arrival.lane
+            receive.communicator = arrival.communicator
         receive.instance = arrival.instance
         _extend_deadline(receive)
         try:
@@ -232,10 +232,10 @@ class Messenger:
         assert target is not None
         arrival = Arrival(receive.call, side.transport.ordered_stream, internal=True)
         arrival.peer, arrival.number, arrival.nbytes = peer, number, target.nbytes
-        arrival.lane = transport.lane_between(peer, side.rank, number)
+        arrival.communicator = transport.communicator_between(peer, side.rank, number)
         arrival.instance, arrival.deadline = f"message {peer} {number}", float("inf")
         arrival.error_was_seen = True  # Its receive reports it.
-        arrival.taker = receive if receive.opening.is_sync() else None
+        arrival.taker = receive if receive.handshake.is_sync() else None
 
         async def fetch() -> None:
             async with side.guarding(arrival):
@@ -268,4 +268,6 @@ class Messenger:
 
 
 def _extend_deadline(operation: Operation) -> None:
-    operation.deadline = max(operation.deadline, time.monotonic() + operation.lane.least_seconds)
+    operation.deadline = max(
+        operation.deadline, time.monotonic() + operation.communicator.least_seconds
+    )

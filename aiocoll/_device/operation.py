@@ -11,18 +11,18 @@ from aiocoll._core.promises import Ending, Latch
 from aiocoll._cuda import arrays as shadows
 from aiocoll._cuda.packing import Scratch
 from aiocoll._cuda.seam import Event, Stream
-from aiocoll._device.communicators import Breakdown, Lane
+from aiocoll._device.communicators import Breakdown, Communicator
 
 
 class Operation(Ending):
-    """`opening` is the engine's part, which matches the call on the host."""
+    """`handshake` is the engine's part, which matches the call on the host."""
 
     def __init__(self, call: DeviceCall, stream: Stream, *, internal: bool = False) -> None:
         """It runs on `stream`, unless the call chose the calculation stream. An internal one
         works on the library's own memory, and may outlast the user's."""
         super().__init__()
         side = self.side = call.side
-        self.gpu, self.call, self.opening = side.gpu, call, call.work
+        self.gpu, self.call, self.handshake = side.gpu, call, call.work
         self.is_internal = internal
         self.calc_stream = self.gpu.for_any_thread(call.stream)
         self.on_calc_stream = call.on_calc_stream and not internal
@@ -32,7 +32,7 @@ class Operation(Ending):
         self.result: Any = call.value
         self.deadline = call.deadline
         self.instance = ""  # The same on all its ranks.
-        self.lane = Lane(side, "", [side.rank])
+        self.communicator = Communicator(side, "", [side.rank])
         self.task: asyncio.Task[None] | None = None
         self.launched = Latch()
         self.kept: list[object] = []  # Until the device is done.
@@ -116,18 +116,18 @@ class Operation(Ending):
 
     def fail(self, cause: Exception) -> None:
         """With a fault that was met outside the conductor."""
-        lane = self.lane
-        breakdown = lane.breakdown or Breakdown.of(cause, self.side.rank)
-        self.side.call_soon(lambda: lane.break_down(breakdown))
-        self.end(error=breakdown.error_for(self.opening, lane))
+        communicator = self.communicator
+        breakdown = communicator.breakdown or Breakdown.of(cause, self.side.rank)
+        self.side.call_soon(lambda: communicator.break_down(breakdown))
+        self.end(error=breakdown.error_for(self.handshake, communicator))
 
     def failure(self) -> BaseException | None:
         """What is known now, which may be before it is over."""
-        error, breakdown = self.error, self.lane.breakdown
+        error, breakdown = self.error, self.communicator.breakdown
         if not self.over.is_open and breakdown is not None:
-            error = breakdown.error_for(self.opening, self.lane)
+            error = breakdown.error_for(self.handshake, self.communicator)
         if error is not None:
-            self.error_was_seen = self.lane.failure_was_seen = True
+            self.error_was_seen = self.communicator.failure_was_seen = True
         return error
 
     def current_stream(self) -> Stream:

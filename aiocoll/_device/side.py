@@ -19,9 +19,9 @@ from aiocoll._cuda import arrays as shadows
 from aiocoll._cuda import choice
 from aiocoll._cuda.packing import Scratch
 from aiocoll._cuda.seam import Stream
-from aiocoll._device.communicators import Breakdown, Lane
+from aiocoll._device.communicators import Breakdown, Communicator
 from aiocoll._device.conductor import Conductor
-from aiocoll._device.diagnose import RollCalls
+from aiocoll._device.diagnose import Diagnoses
 from aiocoll._device.messages import Arrival, Messenger, SendReceive
 from aiocoll._device.operation import Operation
 from aiocoll._device.staging import Staging
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 _logger = logging.getLogger("aiocoll")
 _CONTROL_CONTEXT = 1 << 63
-_ROLL_CALL_SECONDS = 2.0
+_DIAGNOSIS_SECONDS = 2.0
 
 
 class Transport(Protocol):
@@ -52,9 +52,9 @@ class Transport(Protocol):
 
     @property
     def start(self) -> Callable[[DeviceCall], "DeviceWork[Any]"]:
-        """A collective. It may raise only before it submits the opening."""
+        """A collective. It may raise only before it submits the handshake."""
 
-    def lane_between(self, source: int, target: int, number: int) -> Lane:
+    def communicator_between(self, source: int, target: int, number: int) -> Communicator:
         """For the source's message of that number."""
 
     async def send(
@@ -98,7 +98,7 @@ class DeviceSide:
         self._unreported: list[Operation] = []
         self._held_up: set[str] = set()  # Failed instances, which others may still ask about.
         self._is_closing = self._is_aborted = False
-        self._messenger, self._roll_calls = Messenger(self), RollCalls(self)
+        self._messenger, self._diagnoses = Messenger(self), Diagnoses(self)
         self.staging = Staging(self)
         self.transport: Transport = self.staging
         if options.transport in AUTOMATIC:
@@ -166,14 +166,16 @@ class DeviceSide:
 
         if not self.call_soon(begin):
             steps.close()
-            operation.end(error=Breakdown("closed").error_for(operation.opening, operation.lane))
+            operation.end(
+                error=Breakdown("closed").error_for(operation.handshake, operation.communicator)
+            )
 
     def track_late(self, operation: Operation) -> None:
         """An operation on the calculation stream has been given an event."""
         if self.closed.is_open:  # Closing has waited for it.
             operation.end(error=operation.failure())
             return
-        duration = operation.call.deadline - operation.opening._call().started / 1e9
+        duration = operation.call.deadline - operation.handshake._call().started / 1e9
         operation.deadline = time.monotonic() + duration
 
         async def follow() -> None:
@@ -198,8 +200,8 @@ class DeviceSide:
         """What there is to move, once all ranks have called it. None if that has ended it."""
         if not operation.call.is_submitted:
             return Even.of(operation.call)
-        packets = await operation.opening
-        matched = operation.opening._call()
+        packets = await operation.handshake
+        matched = operation.handshake._call()
         operation.instance = operation.instance or f"{matched.key:x}.{matched.clock:x}"
         if (transfer := operation.call.uneven) is None:
             return Even.of(operation.call)
@@ -211,37 +213,37 @@ class DeviceSide:
         return transfer
 
     def control_options(self, operation: Operation) -> dict[str, Any]:
-        """The roll call comes first: this timeout only clears up after it."""
-        seconds = max(0.0, operation.deadline - time.monotonic()) + _ROLL_CALL_SECONDS
+        """The diagnosis comes first: this timeout only clears up after it."""
+        seconds = max(0.0, operation.deadline - time.monotonic()) + _DIAGNOSIS_SECONDS
         return {"name": operation.instance, "timeout": seconds}
 
     @contextlib.asynccontextmanager
     async def guarding(self, operation: Operation) -> AsyncIterator[None]:
-        """Peers may be inside NCCL by now, so any failure in here breaks the lane."""
-        lane, timer = operation.lane, None
+        """Peers may be inside NCCL by now, so a failure breaks the communicator."""
+        communicator, timer = operation.communicator, None
         if operation.deadline < math.inf:
             timer = self.conductor.loop.call_at(
-                operation.deadline, lambda: self.start_chore(self._roll_calls.time_out(operation))
+                operation.deadline, lambda: self.start_chore(self._diagnoses.time_out(operation))
             )
         try:
-            if lane.breakdown is not None:
-                raise lane.breakdown.error_for(operation.opening, lane)
-            lane.operations.add(operation)
+            if communicator.breakdown is not None:
+                raise communicator.breakdown.error_for(operation.handshake, communicator)
+            communicator.operations.add(operation)
             try:
                 yield
             except PeerFailedError:
-                if lane.breakdown is None:
+                if communicator.breakdown is None:
                     await self._hear_last_words()
                 raise
             finally:
-                lane.operations.discard(operation)
+                communicator.operations.discard(operation)
         except (Exception, asyncio.CancelledError) as error:
-            lane.break_down(
+            communicator.break_down(
                 Breakdown("closed") if self._is_aborted else Breakdown.of(error, self.rank)
             )
-            assert lane.breakdown is not None
-            cause = None if lane.breakdown.kind != "fault" else error
-            raise lane.breakdown.error_for(operation.opening, lane) from cause
+            assert communicator.breakdown is not None
+            cause = None if communicator.breakdown.kind != "fault" else error
+            raise communicator.breakdown.error_for(operation.handshake, communicator) from cause
         finally:
             if timer is not None:
                 timer.cancel()
@@ -267,9 +269,9 @@ class DeviceSide:
     async def finish(self, operation: Operation, launch: Ending | None) -> None:
         operation.launched.open()
         await self.wait_for_device(launch)
-        operation.lane.inspect()  # A kernel that another rank has aborted may end, over garbage.
-        if (breakdown := operation.lane.breakdown) is not None:
-            raise breakdown.error_for(operation.opening, operation.lane)
+        operation.communicator.inspect()  # A kernel that another rank has aborted may end, over garbage.
+        if (breakdown := operation.communicator.breakdown) is not None:
+            raise breakdown.error_for(operation.handshake, operation.communicator)
         if launch is not None:
             operation.kept.clear()
             operation.end()
@@ -281,12 +283,12 @@ class DeviceSide:
         operation.watch()  # If it failed, the device may still be using its arrays.
         error = task.exception() if not task.cancelled() else None
         if task.cancelled():
-            error = Breakdown("closed").error_for(operation.opening, operation.lane)
+            error = Breakdown("closed").error_for(operation.handshake, operation.communicator)
         if error is not None and not operation.calculation_is_done():
             self._held_up.add(operation.instance)
         was_launched = operation.launched.is_open
         if error is not None and operation.end(error=error) and not self._is_aborted:
-            is_send = operation.call.verb == "send"
+            is_send = operation.call.op_type == "send"
             if (was_launched or is_send) and len(self._unreported) < 8:
                 self._unreported.append(operation)
 
@@ -306,7 +308,7 @@ class DeviceSide:
             )
 
     def _hear_soon(self, peer: int, fields: dict[str, Any]) -> None:
-        listener = self._roll_calls if "number" in fields else self.transport
+        listener = self._diagnoses if "number" in fields else self.transport
         self.call_soon(lambda: listener.hear(self.control._members.index(peer), fields))
 
     async def _hear_last_words(self) -> None:
@@ -346,8 +348,8 @@ class DeviceSide:
     def _fail_everything(self) -> None:
         self.transport.break_all(Breakdown("closed"))
         for operation in list(self._operations):
-            if operation in operation.lane.operations:
-                operation.lane.break_down(Breakdown("closed"))
+            if operation in operation.communicator.operations:
+                operation.communicator.break_down(Breakdown("closed"))
             elif operation.task is not None:
                 operation.task.cancel()
 

@@ -12,7 +12,7 @@ import numpy as np
 from aiocoll._arrays.dtypes import Array
 from aiocoll._core.native import DeviceCall, address_of
 from aiocoll._cuda.packing import Scratch
-from aiocoll._device.communicators import Breakdown, Lane
+from aiocoll._device.communicators import Breakdown, Communicator
 from aiocoll._device.operation import Operation
 from aiocoll._device.transfers import Even, Uneven
 
@@ -28,20 +28,24 @@ class Staging:
     def __init__(self, side: "DeviceSide") -> None:
         self._side = side
         self.ordered_stream = side.stream
-        # With no communicator, each operation has a lane of its own, and fails alone.
-        self._lanes: weakref.WeakValueDictionary[str, Lane] = weakref.WeakValueDictionary()
+        # Without NCCL, each operation counts as a communicator of its own, and fails alone.
+        self._communicators: weakref.WeakValueDictionary[str, Communicator] = (
+            weakref.WeakValueDictionary()
+        )
         self._early_news: dict[str, Breakdown] = {}
 
     def check(self) -> None:
         """It needs nothing that the side lacks."""
 
-    def _lane(self, name: str, members: Sequence[int]) -> Lane:
-        lane = Lane(self._side, name, members)
-        lane.breakdown = self._early_news.pop(name, None)
-        return self._lanes.setdefault(name, lane)  # A message to oneself has both ends here.
+    def _communicator(self, name: str, members: Sequence[int]) -> Communicator:
+        communicator = Communicator(self._side, name, members)
+        communicator.breakdown = self._early_news.pop(name, None)
+        return self._communicators.setdefault(
+            name, communicator
+        )  # A message to oneself has both ends here.
 
-    def lane_between(self, source: int, target: int, number: int) -> Lane:
-        return self._lane(f"{source} to {target}, {number}", [source, target])
+    def communicator_between(self, source: int, target: int, number: int) -> Communicator:
+        return self._communicator(f"{source} to {target}, {number}", [source, target])
 
     def start(self, call: DeviceCall) -> "DeviceWork[Any]":
         operation = self._side.prepare(call, self._side.stream)
@@ -55,7 +59,7 @@ class Staging:
         with side.station.join_line(side, operation.call.name) as place:
             if (transfer := await side.match(operation)) is None:
                 return
-            operation.lane = self._lane(operation.instance, range(side.size))
+            operation.communicator = self._communicator(operation.instance, range(side.size))
             async with side.guarding(operation):
                 await place.reach()
                 if isinstance(transfer, Even):
@@ -80,11 +84,11 @@ class Staging:
         return pinned
 
     async def _even(self, operation: Operation, call: Even) -> Callable[[], None]:
-        verb, source, target, op, root = call
+        op_type, source, target, op, root = call
         host: dict[str, Array | None] = {"x": None, "out": None}
 
         def download(scratch: Scratch) -> None:
-            if source is not None and (verb != "broadcast" or target is None):
+            if source is not None and (op_type != "broadcast" or target is None):
                 host["x"] = self._pinned_copy(operation, scratch, source)
             elif source is not None:
                 host["x"] = self._pinned_like(operation, source)
@@ -96,11 +100,11 @@ class Staging:
         await self._download(operation, download)
         arguments: list[Any] = [host["x"], *([root] if root >= 0 else [])]
         options = self._side.control_options(operation)
-        if verb in ("all_reduce", "reduce", "reduce_scatter", "scan"):
+        if op_type in ("all_reduce", "reduce", "reduce_scatter", "scan"):
             arguments.append(op)
-        if verb not in ("reduce", "broadcast", "scan"):
+        if op_type not in ("reduce", "broadcast", "scan"):
             options["out"] = host["out"]
-        await getattr(self._side.control, verb)(*arguments, **options)
+        await getattr(self._side.control, op_type)(*arguments, **options)
 
         def upload() -> None:
             with operation.launching() as scratch:
@@ -162,14 +166,14 @@ class Staging:
         return True
 
     def hear(self, peer: int, fields: dict[str, Any]) -> None:
-        name, breakdown = fields["lane"], Breakdown(*fields["breakdown"])
-        if (lane := self._lanes.get(name)) is not None:
-            lane.hear(breakdown)
+        name, breakdown = fields["communicator"], Breakdown(*fields["breakdown"])
+        if (communicator := self._communicators.get(name)) is not None:
+            communicator.hear(breakdown)
         else:
             self._early_news[name] = breakdown
 
     def break_all(self, _breakdown: object) -> None:
-        """It has no lanes but those of its operations."""
+        """It has no communicators but those of its operations."""
 
     async def close(self) -> None:
         """It holds nothing."""

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Even(NamedTuple):
     """A collective whose sizes every rank knows. In place, `source` is `target`."""
 
-    verb: str
+    op_type: str
     source: Array | None
     target: Array | None
     op: ReduceOp
@@ -24,7 +24,7 @@ class Even(NamedTuple):
 
     @classmethod
     def of(cls, call: "DeviceCall") -> "Even":
-        return cls(call.verb, call.source, call.target, call.reduce_op, call.peer)
+        return cls(call.op_type, call.source, call.target, call.reduce_op, call.peer)
 
 
 class Wanted(NamedTuple):
@@ -37,10 +37,10 @@ class Wanted(NamedTuple):
 
 @dataclass
 class Uneven:
-    """A collective whose opening carries the sizes. Each array goes from one rank to one rank."""
+    """A collective whose handshake carries the sizes. Each array goes from one rank to one rank."""
 
     sends: Mapping[int, Array]
-    # From the opening's packets: what comes from whom; or None if the data was on the host.
+    # From the handshake's packets: what comes from whom; or None if the data was on the host.
     expect: Callable[[list[memoryview]], Mapping[int, Array | Wanted] | None]
     arrange: Callable[[list[Any]], Any]  # From the new arrays, the result.
     unpack: Callable[[list[memoryview]], Any] = list  # The result, if the packets had the data.

@@ -16,7 +16,7 @@ from aiocoll._device.operation import Operation
 from aiocoll._optypes import RECEIVES, SENDS
 
 if TYPE_CHECKING:
-    from aiocoll._device.communicators import Lane
+    from aiocoll._device.communicators import Communicator
 
 T = TypeVar("T")
 
@@ -28,15 +28,15 @@ class DeviceWork(Promise[T]):
     _may_be_unlaunched = True
 
     def _describe(self) -> str:
-        return str(self._ending.opening._call())
+        return str(self._ending.handshake._call())
 
     def _timed_out(self, seconds: float) -> Exception:
-        opening = self._ending.opening
-        return opening._group._wait_timed_out(opening._call(), seconds)
+        handshake = self._ending.handshake
+        return handshake._group._wait_timed_out(handshake._call(), seconds)
 
     def _observe(self) -> Operation:
         self._observed, operation = True, self._ending
-        if not operation.over.is_open and (group := operation.opening._group)._is_inherited():
+        if not operation.over.is_open and (group := operation.handshake._group)._is_inherited():
             raise group._closed_error()
         return operation
 
@@ -76,10 +76,10 @@ class DeviceWork(Promise[T]):
         self._take()
 
     def _set_site(self, code: CodeType, instruction: int) -> None:
-        self._ending.opening._set_site(code, instruction)
+        self._ending.handshake._set_site(code, instruction)
 
     def is_sync(self) -> bool:
-        return self._ending.opening.is_sync()
+        return self._ending.handshake.is_sync()
 
     def exception(self) -> BaseException | None:
         return self._ending.failure() if self.is_completed() else None
@@ -89,12 +89,12 @@ class DeviceWork(Promise[T]):
         return self._ending.withdraw()
 
     def _is_receive(self) -> bool:
-        return self._ending.call.verb in RECEIVES
+        return self._ending.call.op_type in RECEIVES
 
     @property
     def source(self) -> int | None:
         operation = self._ending
-        return operation.opening.source if operation.launched.is_open else None
+        return operation.handshake.source if operation.launched.is_open else None
 
     @property
     def _asyncio_future_blocking(self) -> bool | None:
@@ -114,12 +114,12 @@ class PendingWork(DeviceWork[T]):
 
     def __del__(self) -> None:
         operation = self._ending
-        opening = operation.opening
-        if sys.is_finalizing() or opening._group._is_inherited():
+        handshake = operation.handshake
+        if sys.is_finalizing() or handshake._group._is_inherited():
             return
         operation.withdraw()
-        if not self._observed and operation.call.verb not in SENDS:
-            opening._group._warn_unawaited(opening._call())
+        if not self._observed and operation.call.op_type not in SENDS:
+            handshake._group._warn_unawaited(handshake._call())
 
 
 class LaunchedWork(DeviceWork[T]):
@@ -127,12 +127,12 @@ class LaunchedWork(DeviceWork[T]):
 
     __slots__ = ("_launch",)
     _may_be_unlaunched = False
-    _launch: tuple[DeviceCall, "Lane", int]  # The number counts the lane's calls.
+    _launch: tuple[DeviceCall, "Communicator", int]  # The number counts the communicator's calls.
 
     @functools.cached_property
     def _ending(self) -> Operation:  # type: ignore[override]
-        call, lane, number = self._launch
+        call, communicator, number = self._launch
         operation = Operation(call, call.stream)
-        operation.lane, operation.instance = lane, f"unchecked {number}"
+        operation.communicator, operation.instance = communicator, f"unchecked {number}"
         operation.launched.open()
         return operation

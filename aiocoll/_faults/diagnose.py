@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 _logger = logging.getLogger("aiocoll")
 _ANSWER_SECONDS = 1.0
 _GOODBYE_SECONDS = 0.4
-_LOOK_INTERVAL = 0.005  # A departure rings no bell.
+_LOOK_INTERVAL = 0.005  # Departures do not wake this thread, so poll.
 _KEEP_EARLY_SECONDS = 60.0
 
 _Subject = tuple[str, int, int, int]  # Topic, context, key, and which use of that key.
 
 
 @dataclass
-class _Inquiry:
+class _Diagnosis:
     work: "Work[Any]"
     call: Call
     subject: _Subject
@@ -34,60 +34,60 @@ class _Inquiry:
     only_warns: bool = False
 
 
-class Inquiries:
+class Diagnoses:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
-        self._open: dict[int, _Inquiry] = {}  # By number.
+        self._open: dict[int, _Diagnosis] = {}  # By number.
         self._count = 0
         # What ranks say unasked, perhaps before this one knows that it needs it. Oldest first.
         self._volunteered: dict[_Subject, tuple[float, dict[int, Any]]] = {}
         self._warn_after = _settings.warn_after()
         self._next_look = 0.0
 
-    def _begin(self, work: "Work[Any]", topic: str, deadline: float) -> _Inquiry:
+    def _begin(self, work: "Work[Any]", topic: str, deadline: float) -> _Diagnosis:
         call = work._call()
         use = call.clock if topic == "call" else call.turn
         self._count += 1
-        inquiry = _Inquiry(work, call, (topic, work._group._context, call.key, use), deadline)
-        self._open[self._count] = inquiry
-        return inquiry
+        diagnosis = _Diagnosis(work, call, (topic, work._group._context, call.key, use), deadline)
+        self._open[self._count] = diagnosis
+        return diagnosis
 
-    def _tell_members(self, inquiry: _Inquiry, **fields: Any) -> None:
-        topic, *subject = inquiry.subject
-        for peer in inquiry.work._group._members:
+    def _tell_members(self, diagnosis: _Diagnosis, **fields: Any) -> None:
+        topic, *subject = diagnosis.subject
+        for peer in diagnosis.work._group._members:
             if peer != self._runtime.network.rank:
                 self._runtime.tell(peer, topic, subject=subject, **fields)
 
     def diagnose(self, work: "Work[Any]", now: float) -> None:
         outcome = work._call().outcome
         if outcome == Outcome.MISMATCH:
-            inquiry = self._begin(work, "call", now + _ANSWER_SECONDS)
-            text = f"{inquiry.call.text}  {inquiry.call.site}"
-            inquiry.answers[self._runtime.network.rank] = text
-            self._tell_members(inquiry, says=text)
+            diagnosis = self._begin(work, "call", now + _ANSWER_SECONDS)
+            text = f"{diagnosis.call.text}  {diagnosis.call.site}"
+            diagnosis.answers[self._runtime.network.rank] = text
+            self._tell_members(diagnosis, says=text)
         elif outcome == Outcome.TIMEOUT:
-            self._call_roll(work, now, only_warns=False)
+            self._ask_who_called(work, now, only_warns=False)
         else:
             self._begin(work, "goodbye", now + _GOODBYE_SECONDS)
 
-    def _call_roll(self, work: "Work[Any]", now: float, *, only_warns: bool) -> None:
-        inquiry = self._begin(work, "roll", now + _ANSWER_SECONDS)
-        inquiry.only_warns = only_warns
-        inquiry.answers[self._runtime.network.rank] = True
+    def _ask_who_called(self, work: "Work[Any]", now: float, *, only_warns: bool) -> None:
+        diagnosis = self._begin(work, "called", now + _ANSWER_SECONDS)
+        diagnosis.only_warns = only_warns
+        diagnosis.answers[self._runtime.network.rank] = True
         # A rank that has timed out may be gone before others ask, so its question is its answer.
-        self._tell_members(inquiry, number=self._count, says=None if only_warns else True)
+        self._tell_members(diagnosis, number=self._count, says=None if only_warns else True)
 
     def hear(self, peer: int, topic: str, fields: dict[str, Any]) -> None:
         if topic == "answer":
-            if (inquiry := self._open.get(fields["number"])) is not None:
-                inquiry.answers[peer] = fields["has_called"]
+            if (diagnosis := self._open.get(fields["number"])) is not None:
+                diagnosis.answers[peer] = fields["has_called"]
             return
         context, key, use = fields["subject"]
         if fields["says"] is not None:
             subject = (topic, context, key, use)
             _, said = self._volunteered.setdefault(subject, (time.monotonic(), {}))
             said[peer] = fields["says"]
-        if topic == "roll":
+        if topic == "called":
             has_called = self._runtime.engine.has_called(context, key, use)
             self._runtime.tell(peer, "answer", number=fields["number"], has_called=has_called)
 
@@ -104,10 +104,10 @@ class Inquiries:
             engine = self._runtime.engine
             lost = {p for p in range(len(self._runtime.network.routes)) if engine.is_lost(p)}
             self._runtime.read_notices()  # The last words of the lost.
-            for number, inquiry in list(self._open.items()):
-                if self._settle(inquiry, lost, overdue=now >= inquiry.deadline):
+            for number, diagnosis in list(self._open.items()):
+                if self._settle(diagnosis, lost, overdue=now >= diagnosis.deadline):
                     del self._open[number]
-                    self._volunteered.pop(inquiry.subject, None)
+                    self._volunteered.pop(diagnosis.subject, None)
         return min(self._next_look, now + _LOOK_INTERVAL if self._open else math.inf)
 
     def _look_for_long_waits(self, now: float) -> None:
@@ -118,11 +118,11 @@ class Inquiries:
                 started = work._call().started
                 if now - started / 1e9 >= self._warn_after and started > group._warned_until:
                     group._warned_until = int(now * 1e9)
-                    self._call_roll(work, now, only_warns=True)
+                    self._ask_who_called(work, now, only_warns=True)
 
-    def _settle(self, inquiry: _Inquiry, lost: set[int], *, overdue: bool) -> bool:
-        """Ends the inquiry if there is no more to wait for."""
-        work, call, topic = inquiry.work, inquiry.call, inquiry.subject[0]
+    def _settle(self, diagnosis: _Diagnosis, lost: set[int], *, overdue: bool) -> bool:
+        """Ends the diagnosis if there is no more to wait for."""
+        work, call, topic = diagnosis.work, diagnosis.call, diagnosis.subject[0]
         group: ProcessGroup = work._group
         if work._is_over():
             return True
@@ -132,8 +132,8 @@ class Inquiries:
             work._conclude()
             return True
 
-        _, volunteered = self._volunteered.get(inquiry.subject, (0, {}))
-        heard = volunteered | inquiry.answers
+        _, volunteered = self._volunteered.get(diagnosis.subject, (0, {}))
+        heard = volunteered | diagnosis.answers
         if not overdue and any(p not in heard and p not in lost for p in group._members):
             return False
         answers = {m: heard[peer] for m, peer in enumerate(group._members) if peer in heard}
@@ -146,7 +146,7 @@ class Inquiries:
             for member, has_called in answers.items()
             if not (has_called or call.was_matched or volunteered.get(group._members[member]))
         ]
-        if not inquiry.only_warns:
+        if not diagnosis.only_warns:
             group._note_missing(call, [*absent, *silent])
             work._conclude(error=error_text.collective_timeout(group, call, absent, silent))
         elif absent or silent:

@@ -174,7 +174,7 @@ def _partners(group: "ProcessGroup", call: Call) -> list[int]:
 
 def _message_timeout(group: "ProcessGroup", call: Call) -> OperationTimeout:
     missing = _partners(group, call)
-    if call.verb in RECEIVES:
+    if call.op_type in RECEIVES:
         what = f"no whole message came from {name_ranks(missing)}. The receive is withdrawn"
     else:
         what = f"{name_ranks(missing)} did not receive it. The message is withdrawn"

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from aiocoll._group.process_group import ProcessGroup
     from aiocoll._world.runtime import Runtime
 
-_LOOK_INTERVAL = 0.005  # A departure rings no bell.
+_LOOK_INTERVAL = 0.005  # Departures do not wake this thread, so poll.
 _ANSWER_SECONDS = 1.0  # For a rank that has said "here" to say the next thing.
 
 

@@ -91,7 +91,7 @@ class ObjectOperations(Group):
             everyone = range(self.size)
             return exchange(
                 "",
-                self._seat,
+                self._topology,
                 [self._pack(obj)],
                 targets=everyone,
                 sources=everyone,
@@ -109,7 +109,7 @@ class ObjectOperations(Group):
             root = parse_rank(dst, self.size, "dst")
             return exchange(
                 "",
-                self._seat,
+                self._topology,
                 [self._pack(obj)],
                 targets=only(root),
                 sources=range(self.size if root == self.rank else 0),
@@ -129,7 +129,7 @@ class ObjectOperations(Group):
             items = one_per_rank(objs, self.size, "objs") if root == self.rank else []
             return exchange(
                 "",
-                self._seat,
+                self._topology,
                 [self._pack(item) for item in items],
                 targets=range(len(items)),
                 sources=only(root),

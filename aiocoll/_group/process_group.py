@@ -28,7 +28,7 @@ from aiocoll._optypes import (
     Presence,
     Request,
 )
-from aiocoll._plans.select import Seat, plan_for
+from aiocoll._plans.select import Topology, plan_for
 from aiocoll._world import service, shutdown
 from aiocoll._world.options import GroupOptions, Options
 from aiocoll._world.runtime import Runtime
@@ -91,14 +91,16 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
         tuning, hosts = network.tuning, tuple(network.hosts_for_plans[peer] for peer in members)
         spans_hosts = len(set(hosts)) > 1
         radix = tuning.radix or (_RADIX_ACROSS_HOSTS if spans_hosts else _RADIX_ON_ONE_HOST)
-        seat = Seat(members.index(network.rank), len(members), hosts if spans_hosts else None)
+        topology = Topology(
+            members.index(network.rank), len(members), hosts if spans_hosts else None
+        )
         group._open(
             runtime.engine,
             context,
             members,
-            seat,
+            topology,
             radix,
-            tuning.ride_bytes,
+            tuning.inline_bytes,
             options.timeout,
             options.sync_op,
         )
@@ -229,14 +231,14 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
                 return None
             return self._subgroup(int(table[chosen[0], -1]), [self._members[m] for m in chosen])
 
-        plan = plan_for("all_gather", self._seat)
+        plan = plan_for("all_gather", self._topology)
         return Request(signature, None, [own], [table], plan, finish)
 
     def _eager_collective(
-        self, verb: str, build: Callable[[], Request], options: CollectiveOptions
+        self, op_type: str, build: Callable[[], Request], options: CollectiveOptions
     ) -> "Work[Any]":
         """One whose `finish` has effects, which must come about whether or not it is awaited."""
-        work = self._collective(verb, build, **options)
+        work = self._collective(op_type, build, **options)
         if isinstance(work, Promise):  # The device side sees to that.
             return work
 
@@ -373,7 +375,7 @@ class ProcessGroup(ObjectOperations, UnevenOperations):
         return GroupClosedError(f"{self._title} is closed on rank {self.rank}")
 
     def _warn_unawaited(self, call: Call) -> None:
-        consequence = ", so it was withdrawn" if call.verb in RECEIVES else ""
+        consequence = ", so it was withdrawn" if call.op_type in RECEIVES else ""
         message = f"{call} was never awaited or waited for{consequence}"
         warnings.warn_explicit(message, RuntimeWarning, call.file, call.line)
 

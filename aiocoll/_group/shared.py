@@ -39,7 +39,7 @@ class _Offer:
 
     def is_over(self) -> bool:
         memory = self._memory()
-        is_taken = memory is None or memory.seats_taken >= self._neighbours
+        is_taken = memory is None or memory.mapper_count >= self._neighbours
         return is_taken or time.monotonic() > self.until
 
 
@@ -66,13 +66,13 @@ def _allocate(nbytes: int, identity: int) -> tuple[int, native.SharedMemory]:
         raise MemoryError(str(error)) from None
 
 
-def _join(pid: int, file: int, identity: int, seat: int) -> None:
+def _join(pid: int, file: int, identity: int, local_rank: int) -> None:
     path = f"/proc/{pid}/fd/{file}"
     with contextlib.suppress(OSError):
         if os.readlink(path).startswith(f"/memfd:{_NAME}-{identity} "):
             own = os.open(path, os.O_RDWR | os.O_CLOEXEC)
             try:
-                native.join_memory(own, identity, seat, processes.process_identity())
+                native.join_memory(own, identity, local_rank, processes.process_identity())
             finally:
                 os.close(own)
 
@@ -94,8 +94,8 @@ def request_array(group: "ProcessGroup", shape: Any, dtype: Any) -> Request:
         offer.until = time.monotonic() + _OFFER_SECONDS
         for member in neighbours:
             if member != group.rank:
-                _join(*table[member].tolist(), seat=neighbours.index(group.rank))  # type: ignore[misc]
+                _join(*table[member].tolist(), local_rank=neighbours.index(group.rank))  # type: ignore[misc]
         return array
 
     own = np.array([os.getpid(), file, identity], np.int64)
-    return Request("", None, [own], [table], plan_for("all_gather", group._seat), finish)
+    return Request("", None, [own], [table], plan_for("all_gather", group._topology), finish)

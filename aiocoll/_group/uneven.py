@@ -16,7 +16,7 @@ from aiocoll._core.native import Group, Work, parse_integer, parse_rank
 from aiocoll._device.transfers import Uneven, Wanted
 from aiocoll._errors import CommunicationError, MismatchError
 from aiocoll._optypes import ON_DEVICE, AnySource, CollectiveOptions, MessageOptions, Request
-from aiocoll._plans.select import Seat
+from aiocoll._plans.select import Topology
 from aiocoll._plans.uneven import exchange, only
 
 T = TypeVar("T")
@@ -63,7 +63,12 @@ def _sizes_only(arrays: Sequence[Array], note: bytes = b"") -> list[Array]:
 
 
 def _deal(
-    x: Any, seat: Seat, arrays: list[Array], targets: range, sources: range, root: int | None = None
+    x: Any,
+    topology: Topology,
+    arrays: list[Array],
+    targets: range,
+    sources: range,
+    root: int | None = None,
 ) -> Request:
     """One array for each target, or one for all. The result lists what each source sent, in the
     kind of `x`; or is None if there is no source."""
@@ -75,7 +80,7 @@ def _deal(
         def finish(packets: list[memoryview]) -> list[Any] | None:
             return [convert(_unpack(packet, dtype, row_shape)) for packet in packets] or None
 
-        return exchange(signature, seat, [*map(_pack, arrays)], finish=finish, **route)
+        return exchange(signature, topology, [*map(_pack, arrays)], finish=finish, **route)
     as_tensor = torch_tensors.is_tensor(x)
 
     def expect(packets: list[memoryview]) -> dict[int, Wanted]:
@@ -85,7 +90,7 @@ def _deal(
         }
 
     sends = dict(zip(targets, itertools.cycle(arrays)))
-    request = exchange(signature + ON_DEVICE, seat, _sizes_only(arrays), finish=list, **route)
+    request = exchange(signature + ON_DEVICE, topology, _sizes_only(arrays), finish=list, **route)
     return request._replace(on_device=Uneven(sends, expect, lambda made: made or None))
 
 
@@ -144,7 +149,9 @@ def _scattered_on_device(root: int, arrays: Sequence[Array]) -> Uneven:
     return Uneven(dict(enumerate(arrays)), expect, lambda made: made[0], _unpack_described)
 
 
-def all_to_all_into(seat: Seat, parts: list[Array], targets: list[Array], result: Any) -> Request:
+def all_to_all_into(
+    topology: Topology, parts: list[Array], targets: list[Array], result: Any
+) -> Request:
     """Each packet says what its sender sends and expects, so all ranks reach one verdict."""
     everyone, signature = range(len(parts)), f"{_signature(parts[0])}, split sizes"
     note = _note([*map(len, parts)], [*map(len, targets)])
@@ -168,11 +175,11 @@ def all_to_all_into(seat: Seat, parts: list[Array], targets: list[Array], result
 
     if adapters.are_on_device([*parts, *targets]):
         sizes = _sizes_only(parts, note)
-        request = exchange(signature + ON_DEVICE, seat, sizes, finish=list, **route)
+        request = exchange(signature + ON_DEVICE, topology, sizes, finish=list, **route)
         transfer = Uneven(dict(enumerate(parts)), expect, lambda _made: result, writes=targets)
         return request._replace(on_device=transfer)
     packets = [_pack(part, note) for part in parts]
-    request = exchange(signature, seat, packets, finish=finish, **route)
+    request = exchange(signature, topology, packets, finish=finish, **route)
     # The plan does not use the targets, but they are claimed.
     return request._replace(outputs=[*request.outputs, *targets])
 
@@ -193,7 +200,7 @@ class UnevenOperations(Group):
 
         def build() -> Request:
             everyone = range(self.size)
-            return _deal(x, self._seat, [_rows(x)], everyone, everyone)
+            return _deal(x, self._topology, [_rows(x)], everyone, everyone)
 
         return self._collective("all_gather_v", build, **options)
 
@@ -205,7 +212,7 @@ class UnevenOperations(Group):
         def build() -> Request:
             root = parse_rank(dst, self.size, "dst")
             sources = range(self.size if root == self.rank else 0)
-            return _deal(x, self._seat, [_rows(x)], only(root), sources, root)
+            return _deal(x, self._topology, [_rows(x)], only(root), sources, root)
 
         return self._collective("gather_v", build, **options)
 
@@ -228,7 +235,7 @@ class UnevenOperations(Group):
                 )
             return exchange(
                 "",
-                self._seat,
+                self._topology,
                 packets,
                 targets=range(len(packets)),
                 sources=only(root),
@@ -245,7 +252,7 @@ class UnevenOperations(Group):
 
         def build() -> Request:
             (first, arrays), everyone = _parts(parts, self.size), range(self.size)
-            return _deal(first, self._seat, arrays, everyone, everyone)
+            return _deal(first, self._topology, arrays, everyone, everyone)
 
         return self._collective("all_to_all_v", build, **options)
 

@@ -8,13 +8,14 @@ from aiocoll._plans import one_host, trees
 from aiocoll._plans.steps import INPUT, OUTPUT, SCRATCH, Phases, Step, local, remote
 from aiocoll._plans.trees import Hosts, Tree
 
-_MOST_LANES = 8
+_MOST_STRIPES = 8
 _DOWN = 1  # A channel, beside 0.
 
 
 class Size(enum.IntEnum):
-    # It would ride on the opening, but too much else is. The bits must be those of the shortcut.
-    RIDING = 0
+    # Small enough to inline, but the inline budget is spent. Reduce in the same order, so that the
+    # result is bit-identical.
+    INLINE = 0
     SMALL = 1
     LARGE = 2
 
@@ -23,8 +24,8 @@ def _trees(hosts: Hosts, size: Size, root: int | None) -> list[Tree]:
     """One for each piece of the array."""
     if size < Size.LARGE:
         return trees.binary(hosts, 1, root, double=False)
-    lanes = min(max(map(len, hosts.members)), _MOST_LANES)
-    return trees.binary(hosts, lanes, root, double=True)
+    stripes = min(max(map(len, hosts.members)), _MOST_STRIPES)
+    return trees.binary(hosts, stripes, root, double=True)
 
 
 def _all_reduce(rank: int, hosts: Hosts, output: int, size: Size) -> Phases:
@@ -38,7 +39,7 @@ def _all_reduce(rank: int, hosts: Hosts, output: int, size: Size) -> Phases:
     for index, tree in enumerate(forest):
         piece, result = (local(view, index, len(forest)) for view in (INPUT, output))
         outputs = tree.spread(rank, result, 2 * index + _DOWN)
-        if size == Size.RIDING:
+        if size == Size.INLINE:
             up += one_host.fold_at(rank, len(hosts.of), 0, outputs)
         else:
             up.append(tree.fold(rank, piece, 2 * index, outputs))
@@ -47,7 +48,7 @@ def _all_reduce(rank: int, hosts: Hosts, output: int, size: Size) -> Phases:
 
 
 def _reduce(rank: int, hosts: Hosts, root: int, size: Size) -> Phases:
-    if size == Size.RIDING:
+    if size == Size.INLINE:
         return [one_host.fold_at(rank, len(hosts.of), root, [local(INPUT)])]
     forest = _trees(hosts, size, root)
     pieces = [local(INPUT, index, len(forest)) for index in range(len(forest))]
@@ -102,7 +103,7 @@ def _reduce_scatter(rank: int, hosts: Hosts, _variant: int, size: Size) -> Phase
         targets = [*one_host.others(rank, count), rank]
         stars = [(target, trees.star(hosts, target)) for target in targets]
         return [[tree.fold(rank, local(INPUT, t, count), t, [local(OUTPUT)]) for t, tree in stars]]
-    if size == Size.RIDING:
+    if size == Size.INLINE:
         fold = one_host.fold_at(rank, count, 0, [local(SCRATCH)])
     else:
         fold = [_trees(hosts, size, None)[0].fold(rank, local(INPUT), 0, [local(SCRATCH)])]

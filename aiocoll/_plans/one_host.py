@@ -1,7 +1,7 @@
 """Plans for one host, where every rank is as near as any other.
 
-Every reduction folds the ranks from left to right, as the shortcuts do, so a result's bits depend
-on neither the size of the array nor the timing.
+Every reduction folds the ranks from left to right, as inline payloads are folded, so a result's
+bits depend on neither the size of the array nor the timing.
 """
 
 from collections.abc import Callable
@@ -111,5 +111,5 @@ PLANNERS: dict[str, Callable[[int, int, int], list[Step]]] = {
     "reduce_scatter": _reduce_scatter,
     "all_to_all": _all_to_all,
     "scan": _scan,
-    "barrier": lambda _rank, _size, _variant: [],  # The opening exchange is all there is to it.
+    "barrier": lambda _rank, _size, _variant: [],  # The handshake is all there is to it.
 }

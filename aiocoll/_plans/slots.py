@@ -15,7 +15,7 @@ from aiocoll._arrays.dtypes import Array
 from aiocoll._optypes import Request
 from aiocoll._plans.multi_host import bruck
 from aiocoll._plans.one_host import others
-from aiocoll._plans.select import Seat
+from aiocoll._plans.select import Topology
 from aiocoll._plans.steps import INPUT, Phases, Step, encode, local, remote
 
 _ROOM = 254
@@ -43,17 +43,20 @@ def _plan(rank: int, size: int) -> bytes:
 
 
 def all_to_all(
-    signature: str, seat: Seat, packets: Sequence[Array], finish: Callable[[list[memoryview]], Any]
+    signature: str,
+    topology: Topology,
+    packets: Sequence[Array],
+    finish: Callable[[list[memoryview]], Any],
 ) -> Request:
-    sent, arrived = np.zeros(seat.size, _SLOT), np.empty(seat.size, _SLOT)
+    sent, arrived = np.zeros(topology.size, _SLOT), np.empty(topology.size, _SLOT)
     sent["follows"] = [packet.size > _ROOM for packet in packets]
     for target in np.flatnonzero(~sent["follows"]).tolist():
         data = np.frombuffer(adapters.as_bytes(packets[target]), np.uint8)
         sent["length"][target], sent["packet"][target, : data.size] = data.size, data
-    own = np.empty(packets[seat.rank].size, np.uint8)
+    own = np.empty(packets[topology.rank].size, np.uint8)
 
     def unpack(direct: list[memoryview]) -> Any:
-        direct = [*direct[: seat.rank], own.data, *direct[seat.rank :]]
+        direct = [*direct[: topology.rank], own.data, *direct[topology.rank :]]
         # Copies, which are aligned for any dtype.
         return finish(
             [
@@ -62,6 +65,6 @@ def all_to_all(
             ]
         )
 
-    outputs = [own if source == seat.rank else None for source in range(seat.size)]
-    inputs, plan = [sent.view(np.uint8), *packets], _plan(seat.rank, seat.size)
+    outputs = [own if source == topology.rank else None for source in range(topology.size)]
+    inputs, plan = [sent.view(np.uint8), *packets], _plan(topology.rank, topology.size)
     return Request(signature, None, inputs, [arrived.view(np.uint8), *outputs], plan, unpack)

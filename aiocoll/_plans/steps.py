@@ -48,8 +48,8 @@ class Step(NamedTuple):
     guard: tuple[int, int] = (0, -1)  # A view and an offset: it is skipped if that byte is 0.
 
 
-class Shortcut(NamedTuple):
-    """How to finish from view 0 of each rank, when that was small enough to ride on the opening."""
+class Inlining(NamedTuple):
+    """How to finish from view 0 of each rank, when that travelled with the handshake."""
 
     uses: range = range(0)  # The ranks whose data this rank needs.
     output: int = 0
@@ -62,13 +62,13 @@ class Shortcut(NamedTuple):
 Phases = Sequence[Sequence[Step]]  # The steps of one run together, once the last has finished.
 
 
-def encode(phases: Phases, shortcut: Shortcut | None, *, has_partials: bool = False) -> bytes:
+def encode(phases: Phases, inlining: Inlining | None, *, has_partials: bool = False) -> bytes:
     """`has_partials` sets the size of chunks, so it must be the same on every rank."""
-    uses, output, reduces, part, root, packets = shortcut or Shortcut()
+    uses, output, reduces, part, root, packets = inlining or Inlining()
     steps = [(step, index == 0) for phase in phases for index, step in enumerate(phase)]
     ports = [port for step, _ in steps for port in (*step.inputs, *step.outputs)]
     has_scratch = any(port[:2] == (_LOCAL, SCRATCH) for port in ports)
-    words = [shortcut is not None, root, uses.start, uses.stop - 1, part, reduces, output, packets]
+    words = [inlining is not None, root, uses.start, uses.stop - 1, part, reduces, output, packets]
     words += [has_partials, has_scratch, len(steps), len(ports)]
     first_port = 0
     for (inputs, outputs, terms, trails, guard), begins_phase in steps:

@@ -17,18 +17,18 @@ class Hosts:
         for rank, host in enumerate(self.of):
             self.members[host].append(rank)
 
-    def seat(self, rank: int) -> int:
+    def local_rank(self, rank: int) -> int:
         return self.members[self.of[rank]].index(rank)
 
 
 class Tree:
     """`order` lays the hosts out as a heap in which each has `fan` children. If a `root` is given,
-    its host stands above that heap. The `lane` chooses each host's speaker."""
+    its host stands above that heap. The `stripe` chooses each host's speaker."""
 
     def __init__(
-        self, hosts: Hosts, order: Sequence[int], fan: int, lane: int, root: int | None = None
+        self, hosts: Hosts, order: Sequence[int], fan: int, stripe: int, root: int | None = None
     ) -> None:
-        self._hosts, self._fan, self._lane, self._root = hosts, fan, lane, root
+        self._hosts, self._fan, self._lane, self._root = hosts, fan, stripe, root
         self._top = None if root is None else hosts.of[root]
         self._order = [host for host in order if host != self._top]
 
@@ -90,12 +90,12 @@ class Tree:
 
 def star(hosts: Hosts, root: int) -> Tree:
     """The root speaks to every other host itself."""
-    return Tree(hosts, range(len(hosts.members)), 0, hosts.seat(root), root)
+    return Tree(hosts, range(len(hosts.members)), 0, hosts.local_rank(root), root)
 
 
-def binary(hosts: Hosts, lanes: int, root: int | None = None, *, double: bool) -> list[Tree]:
-    """One for each lane; or two, such that a host that has children in one has none in the other,
+def binary(hosts: Hosts, stripes: int, root: int | None = None, *, double: bool) -> list[Tree]:
+    """One for each stripe; or two, such that a host that has children in one has none in the other,
     and so all send alike."""
     forward = range(len(hosts.members))
     orders = [forward, forward[::-1]] if double else [forward]
-    return [Tree(hosts, order, 2, lane, root) for lane in range(lanes) for order in orders]
+    return [Tree(hosts, order, 2, stripe, root) for stripe in range(stripes) for order in orders]

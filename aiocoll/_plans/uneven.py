@@ -10,8 +10,8 @@ from aiocoll._arrays.dtypes import Array
 from aiocoll._optypes import Request
 from aiocoll._plans import slots, trees
 from aiocoll._plans.one_host import others
-from aiocoll._plans.select import FEW_RANKS, Seat
-from aiocoll._plans.steps import Shortcut, Step, encode, local, remote
+from aiocoll._plans.select import FEW_RANKS, Topology
+from aiocoll._plans.steps import Inlining, Step, encode, local, remote
 
 
 def _share_across_hosts(rank: int, hosts: trees.Hosts) -> list[Step]:
@@ -23,27 +23,27 @@ def _share_across_hosts(rank: int, hosts: trees.Hosts) -> list[Step]:
 
 
 @lru_cache(256)
-def _plan(seat: Seat, targets: range, sources: range, shared: bool) -> bytes:
+def _plan(topology: Topology, targets: range, sources: range, shared: bool) -> bytes:
     """The inputs are a packet for each target, or one `shared` by all; the outputs, one from each
     source. A rank's packet for itself is copied."""
-    rank, first_output = seat.rank, 1 if shared else len(targets)
-    shortcut = Shortcut(sources, first_output, packets=True) if shared else None
-    if shared and seat.hosts is not None and len(targets) == seat.size:
-        return encode([_share_across_hosts(rank, trees.Hosts(seat.hosts))], shortcut)
+    rank, first_output = topology.rank, 1 if shared else len(targets)
+    inlining = Inlining(sources, first_output, packets=True) if shared else None
+    if shared and topology.hosts is not None and len(targets) == topology.size:
+        return encode([_share_across_hosts(rank, trees.Hosts(topology.hosts))], inlining)
     kept = [local(first_output + sources.index(rank))] if rank in sources else []
     ports = [kept[0] if peer == rank else remote(peer) for peer in targets]
     if shared:
         steps = [Step([local(0)], ports)]
     else:
         steps = [Step([local(view)], [port]) for view, port in enumerate(ports)]
-    arrivals = (peer for peer in others(rank, seat.size) if peer in sources)
+    arrivals = (peer for peer in others(rank, topology.size) if peer in sources)
     steps += [Step([remote(p)], [local(first_output + sources.index(p))]) for p in arrivals]
-    return encode([steps], shortcut)
+    return encode([steps], inlining)
 
 
 def exchange(
     signature: str,
-    seat: Seat,
+    topology: Topology,
     packets: Sequence[Array],
     *,
     targets: range,
@@ -52,9 +52,9 @@ def exchange(
     root: int | None = None,
 ) -> Request:
     """Send `packets`, one for each target or one for all. `finish` gets one from each source."""
-    rank, shared = seat.rank, len(packets) == 1
-    if seat.hosts is not None and FEW_RANKS < seat.size == len(packets) and root is None:
-        return slots.all_to_all(signature, seat, packets, finish)
+    rank, shared = topology.rank, len(packets) == 1
+    if topology.hosts is not None and FEW_RANKS < topology.size == len(packets) and root is None:
+        return slots.all_to_all(signature, topology, packets, finish)
     outputs: list[Array | None] = [None] * len(sources)
     own = None
     if rank in sources:
@@ -65,7 +65,7 @@ def exchange(
         place = 0 if own is None else sources.index(rank)
         return finish(arrived if own is None else [*arrived[:place], own.data, *arrived[place:]])
 
-    plan = _plan(seat, targets, sources, shared)
+    plan = _plan(topology, targets, sources, shared)
     return Request(signature, root, packets, outputs, plan, with_own)
 
 

@@ -14,31 +14,31 @@ if TYPE_CHECKING:
 _LEAST_SECONDS = 2.0
 
 
-class Patience:
+class Deadline:
     """How long start-up may take. Another thread may call it off."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = max(seconds, _LEAST_SECONDS)
         self.cancelled = False
-        self._deadline = math.inf
+        self._end = math.inf
         self.renew()
 
     def renew(self, extra: float = 0.0) -> None:
-        self._deadline = time.monotonic() + self.seconds + extra
+        self._end = time.monotonic() + self.seconds + extra
 
     def is_spent(self) -> bool:
         if self.cancelled:
             raise CommunicationError("init was cancelled")
-        return time.monotonic() > self._deadline
+        return time.monotonic() > self._end
 
 
-class Meeting(Bootstrap, Protocol):
+class Rendezvous(Bootstrap, Protocol):
     has_mpi: bool
 
     def close(self) -> None: ...
 
 
-class MeetingWithoutMpi:
+class RendezvousWithoutMpi:
     rank = 0
     size = 1
     has_mpi = False
@@ -50,7 +50,7 @@ class MeetingWithoutMpi:
         )
 
 
-class Alone(MeetingWithoutMpi):
+class Alone(RendezvousWithoutMpi):
     def all_gather(self, value: Any) -> list[Any]:
         return [value]
 

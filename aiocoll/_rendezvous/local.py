@@ -13,7 +13,7 @@ from typing import Any
 
 from aiocoll._errors import CommunicationError, OperationTimeout, PeerFailedError, name_ranks
 from aiocoll._os import sockets
-from aiocoll._rendezvous.bootstrap import MeetingWithoutMpi, Patience
+from aiocoll._rendezvous.bootstrap import Deadline, RendezvousWithoutMpi
 
 _LOOK_INTERVAL = 0.05
 
@@ -46,12 +46,12 @@ class _Line:
         self.received += map(json.loads, lines)
 
 
-class _Rendezvous(MeetingWithoutMpi):
+class _Rendezvous(RendezvousWithoutMpi):
     def __init__(
-        self, name: str, rank: int, size: int, patience: Patience, exited: Callable[[], list[int]]
+        self, name: str, rank: int, size: int, deadline: Deadline, exited: Callable[[], list[int]]
     ) -> None:
         self.rank, self.size = rank, size
-        self._patience, self._exited = patience, exited
+        self._deadline, self._exited = deadline, exited
         digest = hashlib.sha256(name.encode("utf-8", "surrogatepass")).hexdigest()
         self._address = f"\0aiocoll/{os.geteuid()}/{digest}"
 
@@ -60,9 +60,9 @@ class _Rendezvous(MeetingWithoutMpi):
         missing = set(missing)
         if gone := missing.intersection(self._exited()):
             raise _left(gone)
-        if self._patience.is_spent():
+        if self._deadline.is_spent():
             raise OperationTimeout(
-                f"init on rank {self.rank} gave up after {self._patience.seconds:g} s: "
+                f"init on rank {self.rank} gave up after {self._deadline.seconds:g} s: "
                 f"{name_ranks(missing)} did not join. Every rank must call init",
                 missing=missing,
             )
@@ -73,11 +73,11 @@ def _left(ranks: Iterable[int]) -> PeerFailedError:
     return PeerFailedError(message, ranks=ranks)
 
 
-class Host(_Rendezvous):
+class Server(_Rendezvous):
     """Rank 0."""
 
     def open(self) -> None:
-        self._guests: dict[int, _Line] = {}
+        self._clients: dict[int, _Line] = {}
         self._strangers: list[_Line] = []
         with socket.socket(socket.AF_UNIX) as listener:
             try:
@@ -89,19 +89,19 @@ class Host(_Rendezvous):
                     "init failed: another process is already rank 0 of this rendezvous"
                 ) from None
             listener.listen(self.size)
-            self._telling_guests(lambda: self._admit_all(listener))
+            self._telling_clients(lambda: self._admit_all(listener))
 
-    def _telling_guests(self, action: Callable[[], None]) -> None:
+    def _telling_clients(self, action: Callable[[], None]) -> None:
         try:
             action()
         except (PeerFailedError, OperationTimeout) as error:
             news = {"left": error.ranks} if isinstance(error, PeerFailedError) else {"late": True}
-            for guest in self._guests.values():
-                guest.send(news)
+            for client in self._clients.values():
+                client.send(news)
             raise
 
     def _listen(self, *others: socket.socket) -> set[int]:
-        lines = [line for line in (*self._guests.values(), *self._strangers) if not line.ended]
+        lines = [line for line in (*self._clients.values(), *self._strangers) if not line.ended]
         ready = _readable([*others, *(line.socket for line in lines)], _LOOK_INTERVAL)
         for line in lines:
             if line.socket.fileno() in ready:
@@ -110,7 +110,7 @@ class Host(_Rendezvous):
 
     def _admit_all(self, listener: socket.socket) -> None:
         gave_up: set[int] = set()
-        while missing := set(range(1, self.size)) - self._guests.keys():
+        while missing := set(range(1, self.size)) - self._clients.keys():
             if gone := gave_up.intersection(missing, self._exited()):
                 raise _left(gone)
             self._check(missing - gave_up or missing)
@@ -123,67 +123,67 @@ class Host(_Rendezvous):
             for line in [line for line in self._strangers if line.received or line.ended]:
                 self._strangers.remove(line)
                 self._admit(line)
-            for rank in [rank for rank, guest in self._guests.items() if guest.ended]:
-                self._guests.pop(rank).socket.close()  # It may try again.
+            for rank in [rank for rank, client in self._clients.items() if client.ended]:
+                self._clients.pop(rank).socket.close()  # It may try again.
                 gave_up.add(rank)
 
     def _admit(self, line: _Line) -> None:
         rank, size = line.received.pop(0) if line.received else (0, 0)
         if size != self.size:
             line.send({"refused": f"rank 0 has size={self.size}, but this rank has size={size}"})
-        elif rank in self._guests:
+        elif rank in self._clients:
             line.send({"refused": f"another process is already rank {rank} of this rendezvous"})
         else:
-            self._guests[rank] = line
-            missing = [rank for rank in range(1, self.size) if rank not in self._guests]
-            for guest in self._guests.values():
-                guest.send({"missing": missing})
+            self._clients[rank] = line
+            missing = [rank for rank in range(1, self.size) if rank not in self._clients]
+            for client in self._clients.values():
+                client.send({"missing": missing})
             return
         line.socket.close()
 
     def _hear_all(self) -> None:
-        while missing := [rank for rank, guest in self._guests.items() if not guest.received]:
-            if gone := [rank for rank in missing if self._guests[rank].ended]:
+        while missing := [rank for rank, client in self._clients.items() if not client.received]:
+            if gone := [rank for rank in missing if self._clients[rank].ended]:
                 raise _left(gone)
             self._check(missing)
             self._listen()
 
     def all_gather(self, value: Any) -> list[Any]:
-        self._telling_guests(self._hear_all)
-        values = [value, *(self._guests[rank].received.pop(0) for rank in range(1, self.size))]
-        for guest in self._guests.values():
-            guest.send({"values": values})
+        self._telling_clients(self._hear_all)
+        values = [value, *(self._clients[rank].received.pop(0) for rank in range(1, self.size))]
+        for client in self._clients.values():
+            client.send({"values": values})
         return values
 
     def close(self) -> None:
-        for line in (*self._guests.values(), *self._strangers):
+        for line in (*self._clients.values(), *self._strangers):
             line.socket.close()
 
 
-class Guest(_Rendezvous):
+class Client(_Rendezvous):
     """Any other rank."""
 
     def open(self) -> None:
-        self._host = _Line(socket.socket(socket.AF_UNIX))
+        self._server = _Line(socket.socket(socket.AF_UNIX))
         self._missing = [0]
         pause = 0.001
-        while self._host.socket.connect_ex(self._address):
+        while self._server.socket.connect_ex(self._address):
             self._check([0])
             time.sleep(pause := min(1.5 * pause, _LOOK_INTERVAL))
-        if not sockets.is_same_user(self._host.socket):
+        if not sockets.is_same_user(self._server.socket):
             raise CommunicationError("init failed: another user holds this rendezvous's address")
-        self._host.send([self.rank, self.size])
+        self._server.send([self.rank, self.size])
 
     def all_gather(self, value: Any) -> list[Any]:
-        self._host.send(value)
+        self._server.send(value)
         while True:
-            while self._host.received:
-                if (values := self._take_news(self._host.received.pop(0))) is not None:
+            while self._server.received:
+                if (values := self._take_news(self._server.received.pop(0))) is not None:
                     return values
-            if self._host.ended:
+            if self._server.ended:
                 raise _left([0])
-            if _readable([self._host.socket], _LOOK_INTERVAL):
-                self._host.read()
+            if _readable([self._server.socket], _LOOK_INTERVAL):
+                self._server.read()
             else:
                 self._check(self._missing)
 
@@ -199,16 +199,16 @@ class Guest(_Rendezvous):
         return news.get("values")
 
     def close(self) -> None:
-        self._host.socket.close()
+        self._server.socket.close()
 
 
 def meet(
-    name: str, rank: int, size: int, patience: Patience, exited: Callable[[], list[int]] = list
-) -> Host | Guest:
-    meeting = (Guest if rank else Host)(name, rank, size, patience, exited)
+    name: str, rank: int, size: int, deadline: Deadline, exited: Callable[[], list[int]] = list
+) -> Server | Client:
+    bootstrap = (Client if rank else Server)(name, rank, size, deadline, exited)
     try:
-        meeting.open()
+        bootstrap.open()
     except BaseException:
-        meeting.close()
+        bootstrap.close()
         raise
-    return meeting
+    return bootstrap

@@ -1,4 +1,4 @@
-"""From a meeting to links: which transport reaches which peer."""
+"""From a rendezvous to links: which transport reaches which peer."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from aiocoll import _tuning
 from aiocoll._errors import CommunicationError, MismatchError, name_ranks
 from aiocoll._os import processes
-from aiocoll._rendezvous.bootstrap import Meeting
+from aiocoll._rendezvous.bootstrap import Rendezvous
 from aiocoll._tuning import KIB, MIB, Tuning
 from aiocoll._world import service
 from aiocoll.contract import Connect, Link, NativeLink
@@ -59,17 +59,17 @@ def find_transport(name: str) -> Connect:
     return _found[name]
 
 
-def _connect_all(meeting: Meeting, name: str, peers: Sequence[int]) -> Link | NativeLink:
+def _connect_all(bootstrap: Rendezvous, name: str, peers: Sequence[int]) -> Link | NativeLink:
     """Every rank gets its link, or else every rank raises."""
     link = failure = None
     try:
-        link = find_transport(name)(meeting, peers)
+        link = find_transport(name)(bootstrap, peers)
     except (OSError, CommunicationError) as error:
         if type(error) is not CommunicationError and isinstance(error, CommunicationError):
-            raise  # The meeting itself has broken up.
+            raise  # The rendezvous itself has broken up.
         failure = error
     try:
-        complaints = meeting.all_gather(failure and str(failure))
+        complaints = bootstrap.all_gather(failure and str(failure))
         if failed := [rank for rank, complaint in enumerate(complaints) if complaint is not None]:
             raise CommunicationError(
                 f"the {name} transport failed on {name_ranks(failed)}: {complaints[failed[0]]}"
@@ -91,14 +91,14 @@ def _require_one_transport(transports: Sequence[str]) -> None:
         raise MismatchError(f"ranks disagree on the transport of init ({'; '.join(choices)})")
 
 
-def connect(meeting: Meeting, transport: str) -> Network:
-    rank, size, tuning = meeting.rank, meeting.size, _tuning.current()
+def connect(bootstrap: Rendezvous, transport: str) -> Network:
+    rank, size, tuning = bootstrap.rank, bootstrap.size, _tuning.current()
     host = processes.host_identity()
     if tuning.ranks_per_host:
         host += f" {rank // tuning.ranks_per_host}"
     own: list[object] = [transport, host, sorted(os.sched_getaffinity(0)), secrets.token_hex(8)]
     own.append(processes.process_identity())
-    transports, identities, cores, nonces, pids = zip(*meeting.all_gather(own), strict=True)
+    transports, identities, cores, nonces, pids = zip(*bootstrap.all_gather(own), strict=True)
     _require_one_transport(transports)
     lowest = {identity: peer for peer, identity in reversed(list(enumerate(identities)))}
     hosts = [lowest[identity] for identity in identities]
@@ -115,7 +115,7 @@ def connect(meeting: Meeting, transport: str) -> Network:
     with contextlib.ExitStack() as on_failure:
 
         def route(name: str, peers: Sequence[int]) -> None:
-            links.append(_connect_all(meeting, name, peers))
+            links.append(_connect_all(bootstrap, name, peers))
             on_failure.callback(service.close_link, links[-1])
             for peer in peers:
                 routes[peer] = links[-1]
@@ -129,14 +129,14 @@ def connect(meeting: Meeting, transport: str) -> Network:
                 if len(lowest) < size:
                     route("shm", near)
             except CommunicationError as error:
-                if type(error) is not CommunicationError or not meeting.has_mpi:
+                if type(error) is not CommunicationError or not bootstrap.has_mpi:
                     raise
                 _logger.warning("%s. Rank %d uses MPI in its place", error, rank)
                 far = others
             if far:
                 route("mpi", far)
         smallest_frame = min([tuning.chunk_bytes, *(link.frame_bytes for link in links)])
-        chunk_bytes = min(meeting.all_gather(smallest_frame))
+        chunk_bytes = min(bootstrap.all_gather(smallest_frame))
         on_failure.pop_all()
 
     credit = tuning.credit_bytes or max(256 * KIB, 8 * MIB // max(1, size - 1))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiocoll._core.native import Engine
 from aiocoll._errors import GroupClosedError
-from aiocoll._faults.diagnose import Inquiries
+from aiocoll._faults.diagnose import Diagnoses
 from aiocoll._faults.shrink import Shrinking
 from aiocoll._group import shared
 from aiocoll._world import history, service
@@ -70,7 +70,7 @@ class Runtime:
             self._history.close()
             raise
         self.tended_links = [link for link in network.links if isinstance(link, TendedLink)]
-        self._inquiries = Inquiries(self)
+        self._diagnoses = Diagnoses(self)
         self.shrinking = Shrinking(self)
         _runtimes.append(self)
         service.add(self)
@@ -122,13 +122,13 @@ class Runtime:
         while (notice := self.engine.next_notice()) is not None:
             peer, (topic, fields) = notice[0], json.loads(notice[1])
             if topic != "device":
-                (self.shrinking if topic == "shrink" else self._inquiries).hear(peer, topic, fields)
+                (self.shrinking if topic == "shrink" else self._diagnoses).hear(peer, topic, fields)
             elif (listener := self.listeners.get(fields["context"])) is not None:
                 listener(peer, fields)
 
     def serve(self, now: float) -> float:
         while (work := self.engine.next_failure()) is not None:
-            self._inquiries.diagnose(work, now)
+            self._diagnoses.diagnose(work, now)
         self.read_notices()
         if self._trace is not None:
             self._trace.flush()
@@ -136,4 +136,4 @@ class Runtime:
             self._next_tidy = now + 1.0
             shared.tidy()
         links = [link.tend(now) for link in self.tended_links]
-        return min(self._inquiries.advance(now), self.shrinking.advance(now), *links)
+        return min(self._diagnoses.advance(now), self.shrinking.advance(now), *links)

@@ -64,7 +64,7 @@ class Trace:
 
     def record(self, group: "ProcessGroup", call: Call) -> None:
         event: dict[str, Any] = {
-            "verb": call.verb,
+            "verb": call.op_type,
             "call": call.text,
             "site": call.site,
             "name": call.name,

@@ -27,19 +27,19 @@ _NOTICE = np.dtype([("notice of a skipped step", "S1024")])
 _NOTICE_SECONDS = 1.0  # It has arrived already, unless another receive has taken it meanwhile.
 _Over = concurrent.futures.Future[None]
 
-_last_turns = weakref.WeakKeyDictionary[ProcessGroup, dict[Hashable, _Over]]()
+_last_positions = weakref.WeakKeyDictionary[ProcessGroup, dict[Hashable, _Over]]()
 _lock = threading.Lock()
 _tasks: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.
 
 
-class _Turn:
+class _Position:
     """A place among the messages of one direction, peer and tag: by run, then as written."""
 
     def __init__(self, group: ProcessGroup, channel: Hashable) -> None:
         self._channel, self._over = channel, _Over()
         self._over.set_running_or_notify_cancel()  # So that no waiter can cancel it.
         with _lock:
-            self._last = _last_turns.setdefault(group, {})
+            self._last = _last_positions.setdefault(group, {})
             self._previous = self._last.get(channel)
             self._last[channel] = self._over
 
@@ -82,7 +82,7 @@ async def _take_notice(operation: Operation) -> str | None:
     except CommunicationError:
         return None
     reason = notice.tobytes().rstrip(b"\0").decode(errors="replace")
-    return f"rank {work.source} skipped the send that this {operation.verb} waited for: {reason}"
+    return f"rank {work.source} skipped the send that this {operation.op_type} waited for: {reason}"
 
 
 async def _send_notice(operation: Operation, reason: str) -> None:
@@ -94,7 +94,7 @@ async def _send_notice(operation: Operation, reason: str) -> None:
 async def _discard(operation: Operation, scratch: Sequence[Any]) -> None:
     constants = {key: value for key, value in operation.constants.items() if key != "timeout"}
     try:
-        if operation.verb == "sendrecv":
+        if operation.op_type == "sendrecv":
             await operation.group.recv(scratch[0], operation.source, operation.tag, sync_op=False)
         else:
             await operation.method(*scratch, **constants, sync_op=False)
@@ -102,11 +102,13 @@ async def _discard(operation: Operation, scratch: Sequence[Any]) -> None:
         await _take_notice(operation)
 
 
-def _in_turn(group: ProcessGroup, turn: _Turn, duty: Callable[[], Awaitable[None]]) -> None:
+def _in_order(
+    group: ProcessGroup, position: _Position, duty: Callable[[], Awaitable[None]]
+) -> None:
     """In the background, as the peer may be far behind."""
 
     async def perform() -> None:
-        await turn.wait()
+        await position.wait()
         try:
             await duty()
         except asyncio.CancelledError:
@@ -119,7 +121,7 @@ def _in_turn(group: ProcessGroup, turn: _Turn, duty: Callable[[], Awaitable[None
         _tasks.discard(task)
         if task.cancelled():  # The loop is ending. A later run would take the wrong message.
             group.abort()
-        turn.end()
+        position.end()
 
     task = asyncio.create_task(perform())
     _tasks.add(task)
@@ -132,49 +134,55 @@ class Exchange:
     def __init__(self, plan: Plan, run_name: str, replica: int | None) -> None:
         self._plan, self._run_name = plan, run_name
         self._uncalled: set[int] = set()  # Collectives.
-        self._send_turns: dict[int, _Turn] = {}
-        self._receive_turns: dict[int, _Turn] = {}
+        self._send_positions: dict[int, _Position] = {}
+        self._receive_positions: dict[int, _Position] = {}
         for index in plan.communications:
             operation: Operation = plan.steps[index].action
             group, tag = operation.group, operation.tag
             if operation.is_collective:
                 self._uncalled.add(index)
             if operation.sends and (dst := operation.constants["dst"]) is not None:
-                self._send_turns[index] = _Turn(group, ("to", dst, tag, replica))
+                self._send_positions[index] = _Position(group, ("to", dst, tag, replica))
             if operation.receives and (src := operation.source) is not None:
-                self._receive_turns[index] = _Turn(group, ("from", src, tag, replica))
+                self._receive_positions[index] = _Position(group, ("from", src, tag, replica))
 
     def can_interrupt(self, index: int) -> bool:
         """Whether cancelling the step leaves its arrays alone."""
-        return index in self._uncalled or index in self._send_turns or index in self._receive_turns
+        return (
+            index in self._uncalled
+            or index in self._send_positions
+            or index in self._receive_positions
+        )
 
     async def perform(self, index: int, values: Sequence[Any], stream: Any) -> Any:
         step = self._plan.steps[index]
         operation: Operation = step.action
-        for turns in (self._send_turns, self._receive_turns):
-            if index in turns:
-                await turns[index].wait()
+        for positions in (self._send_positions, self._receive_positions):
+            if index in positions:
+                await positions[index].wait()
         options = {} if stream is None else {"stream": stream}
         if operation.is_collective:
             options["name"] = f"{operation.match_name}, {self._run_name}"
             self._uncalled.remove(index)  # It takes its turn even if it is refused.
         work = operation.start(values, **options)
         trace.attribute(work, *step.site)
-        if index in self._send_turns:
-            self._send_turns.pop(index).end()
+        if index in self._send_positions:
+            self._send_positions.pop(index).end()
         try:
             result = await work
         except MismatchError:
             if not operation.receives or (notice := await _take_notice(operation)) is None:
                 raise
-            self._receive_turns.pop(index).end()
+            self._receive_positions.pop(index).end()
             raise MismatchError(notice) from None
         except Exception as error:
-            if index in self._receive_turns and not isinstance(error, CommunicationError):
-                self._receive_turns.pop(index).end()  # The message came, and could not be loaded.
+            if index in self._receive_positions and not isinstance(error, CommunicationError):
+                self._receive_positions.pop(
+                    index
+                ).end()  # The message came, and could not be loaded.
             raise
-        if index in self._receive_turns:
-            self._receive_turns.pop(index).end()
+        if index in self._receive_positions:
+            self._receive_positions.pop(index).end()
         return result
 
     def settle(self, index: int, values: Sequence[Any], error: BaseException, reason: str) -> None:
@@ -184,17 +192,17 @@ class Exchange:
         if index in self._uncalled:
             self._uncalled.remove(index)
             refuse(operation, self._run_name, reason)
-        if (turn := self._send_turns.pop(index, None)) is not None:
-            _in_turn(group, turn, functools.partial(_send_notice, operation, reason))
-        if (turn := self._receive_turns.pop(index, None)) is None:
+        if (position := self._send_positions.pop(index, None)) is not None:
+            _in_order(group, position, functools.partial(_send_notice, operation, reason))
+        if (position := self._receive_positions.pop(index, None)) is None:
             return
         slots = self._plan.arguments[index][len(operation.reads) :]
         scratch = [empty_like(values[slot]) for slot in slots]
         if operation.source is ANY:  # No message is this run's own.
-            _in_turn(group, turn, functools.partial(asyncio.sleep, 0))
+            _in_order(group, position, functools.partial(asyncio.sleep, 0))
         elif all(array is not None for array in scratch):
-            _in_turn(group, turn, functools.partial(_discard, operation, scratch))
+            _in_order(group, position, functools.partial(_discard, operation, scratch))
         else:  # Nothing tells the size of the message, and a later run must not take it.
             add_note(error, f"{group} was aborted: {self._plan.steps[index]} had no array yet")
             group.abort()
-            turn.end()
+            position.end()

@@ -7,7 +7,7 @@ from typing import Any, Self
 from aiocoll.graph._exchange import refuse
 from aiocoll.graph._graph import Graph, count_cores, run_plan
 from aiocoll.graph._reader import on_demand
-from aiocoll.graph._run import Lane, excuse, new_pool
+from aiocoll.graph._run import Runner, excuse, new_pool
 from aiocoll.graph._steps import add_note, parse_count, parse_names
 
 Batch = Mapping[str, Any]
@@ -62,8 +62,8 @@ class AsyncExecutor:
         self._reader = on_demand(reader)
 
         graph._executors += 1
-        prefix, name = f"executor {graph._executors}, replica", graph._lane.graph_name
-        self._lanes = [Lane(name, number, f"{prefix} {number}, ") for number in range(count)]
+        prefix, name = f"executor {graph._executors}, replica", graph._runner.graph_name
+        self._runners = [Runner(name, number, f"{prefix} {number}, ") for number in range(count)]
         operations = (self._plan.steps[index].action for index in self._plan.communications)
         self._collectives = [operation for operation in operations if operation.is_collective]
         # With collectives, a replica must run as often as its namesakes on the other ranks do.
@@ -74,7 +74,7 @@ class AsyncExecutor:
 
         self._pool = new_pool()
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._reading: dict[asyncio.Task[Any], Lane] = {}  # Those that wait for a batch.
+        self._reading: dict[asyncio.Task[Any], Runner] = {}  # Those that wait for a batch.
         self._first_replica: asyncio.Task[list[Any] | None] | None = None
         self._unused_batch: dict[str, Any] | None = None
         self._error: BaseException | None = None
@@ -111,7 +111,7 @@ class AsyncExecutor:
         for _ in range(self._iterations):
             if self._error is not None:
                 break
-            task = self._first_replica = self._spawn(self._iterate(self._lanes[0], fetch))
+            task = self._first_replica = self._spawn(self._iterate(self._runners[0], fetch))
             await asyncio.wait([task])
             if self._is_closed and self._error is None:
                 raise RuntimeError("this executor was closed during run()")
@@ -134,47 +134,47 @@ class AsyncExecutor:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _keep_iterating(self, lane: Lane) -> None:
-        while await self._iterate(lane, ()) is not None:
+    async def _keep_iterating(self, runner: Runner) -> None:
+        while await self._iterate(runner, ()) is not None:
             await asyncio.sleep(0)  # Neither the reader nor the run need have suspended.
 
-    async def _iterate(self, lane: Lane, fetch: Sequence[str]) -> list[Any] | None:
+    async def _iterate(self, runner: Runner, fetch: Sequence[str]) -> list[Any] | None:
         """None if this replica is to stop."""
         try:
-            if (inputs := await self._next_inputs(lane)) is None:
+            if (inputs := await self._next_inputs(runner)) is None:
                 return None
             try:
                 self._plan.check_fetch(fetch, inputs)
             except ValueError as error:
                 self._unused_batch = inputs
                 raise _BadFetch(*error.args) from None
-            self._pass_turn(lane)
+            self._pass_turn(runner)
             if not self._has_started:
                 self._plan.check_inputs(inputs)
                 self._has_started = True
-                for other in self._lanes[1:]:
+                for other in self._runners[1:]:
                     self._spawn(self._keep_iterating(other))
-            return await run_plan(self._plan, lane, self._pool, inputs, fetch, self._workers)
+            return await run_plan(self._plan, runner, self._pool, inputs, fetch, self._workers)
         except (asyncio.CancelledError, GeneratorExit, _BadFetch):
             raise
         except BaseException as error:
             if self._error is None:
-                add_note(error, f"in replica {lane.replica} of the executor")
+                add_note(error, f"in replica {runner.replica} of the executor")
                 self._error = error
-                self._abandon(f"replica {lane.replica} raised {excuse(error)}")
+                self._abandon(f"replica {runner.replica} raised {excuse(error)}")
             return None
 
-    async def _next_inputs(self, lane: Lane) -> dict[str, Any] | None:
-        if lane.replica == 0 and self._unused_batch is not None:
+    async def _next_inputs(self, runner: Runner) -> dict[str, Any] | None:
+        if runner.replica == 0 and self._unused_batch is not None:
             inputs, self._unused_batch = self._unused_batch, None
             return inputs
-        if self._has_told_peers or (self._is_closed and not self._is_behind(lane)):
+        if self._has_told_peers or (self._is_closed and not self._is_behind(runner)):
             return None
         task = asyncio.current_task()
         assert task is not None
-        self._reading[task] = lane
+        self._reading[task] = runner
         try:
-            await self._turns[lane.replica or 0].wait()
+            await self._turns[runner.replica or 0].wait()
             batch = await anext(self._reader)
         except StopAsyncIteration:
             for turn in self._turns:
@@ -190,14 +190,14 @@ class AsyncExecutor:
             raise ValueError(f"{both[0]!r} is in a batch, and in shared too")
         return {**batch, **self._shared}
 
-    def _pass_turn(self, lane: Lane) -> None:
+    def _pass_turn(self, runner: Runner) -> None:
         if self._collectives:
-            number = lane.replica or 0
+            number = runner.replica or 0
             self._turns[number].clear()
             self._turns[(number + 1) % len(self._turns)].set()
 
-    def _is_behind(self, lane: Lane) -> bool:
-        return bool(self._collectives) and lane.runs < self._lanes[0].runs
+    def _is_behind(self, runner: Runner) -> bool:
+        return bool(self._collectives) and runner.runs < self._runners[0].runs
 
     def _abandon(self, reason: str) -> None:
         for task in self._tasks:
@@ -209,8 +209,8 @@ class AsyncExecutor:
         """Refuses each replica's next run, which a peer may have begun."""
         if not self._has_told_peers:
             self._has_told_peers = True
-            for lane in self._lanes:
-                run_name = lane.next_run_name()
+            for runner in self._runners:
+                run_name = runner.next_run_name()
                 for operation in self._collectives:
                     refuse(operation, run_name, reason)
 
@@ -224,8 +224,8 @@ class AsyncExecutor:
     async def _close(self, error: BaseException | None) -> None:
         self._is_closed = True
         if error is None:
-            for task, lane in self._reading.items():
-                if not self._is_behind(lane):
+            for task, runner in self._reading.items():
+                if not self._is_behind(runner):
                     task.cancel()
         elif not self._has_told_peers:
             self._abandon(f"its executor was left, on {excuse(error)}")

@@ -9,9 +9,9 @@ from typing import Any, Self
 from aiocoll import ANY, Work
 from aiocoll.graph._dot import to_dot
 from aiocoll.graph._exchange import Exchange
-from aiocoll.graph._operations import MatchNames, parse_operation, verb_of
+from aiocoll.graph._operations import MatchNames, op_type_of, parse_operation
 from aiocoll.graph._plan import Plan
-from aiocoll.graph._run import Lane, Run, excuse, new_pool, pool_of_loop
+from aiocoll.graph._run import Run, Runner, excuse, new_pool, pool_of_loop
 from aiocoll.graph._steps import (
     Kind,
     Site,
@@ -47,14 +47,14 @@ class Graph:
         parse_label(name, "")
         self._steps: list[Step] = []
         self._plan: Plan | None = None
-        self._lane = Lane(name)
+        self._runner = Runner(name)
         self._match_names = MatchNames(name)
         self._executors = 0
         self._own_pools: list[ThreadPoolExecutor] = []
         self._runs_by_pool: dict[ThreadPoolExecutor, int] = {}
 
     def __repr__(self) -> str:
-        name = "" if self._lane.graph_name is None else f" {self._lane.graph_name!r}"
+        name = "" if self._runner.graph_name is None else f" {self._runner.graph_name!r}"
         return f"<Graph{name} of {len(self._steps)} steps>"
 
     def add(
@@ -103,17 +103,17 @@ class Graph:
 
         `writes` names its result. A group's `barrier` takes names as `Graph.barrier` does.
         """
-        is_barrier = verb_of(operation) == "barrier"
+        is_barrier = op_type_of(operation) == "barrier"
         parsed = parse_operation(operation, () if is_barrier else arguments, options)
         reads, updates = tuple(parsed.reads.values()), tuple(parsed.updates.values())
         results = parse_names(writes, "writes")
         if len(results) > 1:
-            raise ValueError(f"{parsed.verb} has one result, but writes is {list(results)}")
+            raise ValueError(f"{parsed.op_type} has one result, but writes is {list(results)}")
         if parsed.has_only_a_result and not results:
-            raise TypeError(f"the result of {parsed.verb} needs a name; pass writes=")
+            raise TypeError(f"the result of {parsed.op_type} needs a name; pass writes=")
         step = Step(
             Kind.COMMUNICATION,
-            parse_label(name, " ".join([parsed.verb, *(reads + updates or results)])),
+            parse_label(name, " ".join([parsed.op_type, *(reads + updates or results)])),
             _callers_site(),
             parsed,
             reads,
@@ -153,7 +153,7 @@ class Graph:
 
     def to_dot(self) -> str:
         """The graph in Graphviz's DOT language. Dashed edges are for order alone."""
-        return to_dot(self._planned(), self._lane.graph_name)
+        return to_dot(self._planned(), self._runner.graph_name)
 
     async def run(
         self,
@@ -169,11 +169,11 @@ class Graph:
         """
         if not self._own_pools:
             return await run_plan(
-                self._planned(), self._lane, pool_of_loop(), inputs, fetch, workers
+                self._planned(), self._runner, pool_of_loop(), inputs, fetch, workers
             )
         self._hold(pool := self._own_pools[-1])
         try:
-            return await run_plan(self._planned(), self._lane, pool, inputs, fetch, workers)
+            return await run_plan(self._planned(), self._runner, pool, inputs, fetch, workers)
         finally:
             self._release(pool)
 
@@ -198,13 +198,13 @@ class Graph:
 
 async def run_plan(
     plan: Plan,
-    lane: Lane,
+    runner: Runner,
     pool: ThreadPoolExecutor,
     inputs: Mapping[str, Any] | None,
     fetch: str | Iterable[str],
     workers: int | None,
 ) -> list[Any]:
-    exchange = Exchange(plan, lane.next_run_name(), lane.replica)
+    exchange = Exchange(plan, runner.next_run_name(), runner.replica)
     try:
         if not isinstance(inputs, Mapping | None):
             raise TypeError(
@@ -222,4 +222,4 @@ async def run_plan(
         for index in plan.communications:
             exchange.settle(index, values, error, excuse(error))
         raise
-    return await Run(plan, lane, pool, threads, exchange).execute(given, names)
+    return await Run(plan, runner, pool, threads, exchange).execute(given, names)

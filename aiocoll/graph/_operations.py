@@ -48,7 +48,7 @@ _LONGEST_PART = 400  # Bytes. A collective's whole name may have 1,024.
 class Operation:
     method: Callable[..., "Work[Any]"]
     group: ProcessGroup
-    verb: str
+    op_type: str
     constants: dict[str, Any]
     reads: dict[str, str]  # From parameter to name.
     updates: dict[str, str]
@@ -56,11 +56,11 @@ class Operation:
 
     @property
     def sends(self) -> bool:
-        return self.verb.startswith("send")
+        return self.op_type.startswith("send")
 
     @property
     def receives(self) -> bool:
-        return "recv" in self.verb
+        return "recv" in self.op_type
 
     @property
     def is_collective(self) -> bool:
@@ -76,70 +76,75 @@ class Operation:
 
     @property
     def allocates(self) -> bool:
-        return not (self.updates or self.verb in (*_IN_PLACE, "broadcast_object"))
+        return not (self.updates or self.op_type in (*_IN_PLACE, "broadcast_object"))
 
     @property
     def has_only_a_result(self) -> bool:
         """Whether all that it brings this rank is lost unless the result gets a name."""
-        if self.verb.startswith("gather"):
+        if self.op_type.startswith("gather"):
             return not self.updates and self.constants["dst"] == self.group.rank
-        if self.verb == "broadcast_object":
+        if self.op_type == "broadcast_object":
             return bool(self.source != self.group.rank)
-        return self.allocates and not self.sends and self.verb != "barrier"
+        return self.allocates and not self.sends and self.op_type != "barrier"
 
     def start(self, values: Sequence[Any], **options: Any) -> "Work[Any]":
         data = dict(zip((*self.reads, *self.updates), values, strict=True))
         return self.method(**self.constants, **data, **options, sync_op=False)
 
 
-def _bind(verb: str, arguments: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
-    words = _PARAMETERS[verb].split()
-    positional = [word.rstrip("?") for word in _PARAMETERS[verb].partition("*")[0].split()]
+def _bind(op_type: str, arguments: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
+    words = _PARAMETERS[op_type].split()
+    positional = [word.rstrip("?") for word in _PARAMETERS[op_type].partition("*")[0].split()]
     if len(arguments) > len(positional):
-        raise TypeError(f"{verb} takes {len(positional)} arguments by place, not {len(arguments)}")
+        raise TypeError(
+            f"{op_type} takes {len(positional)} arguments by place, not {len(arguments)}"
+        )
     bound = dict(zip(positional, arguments, strict=False))
     for keyword, value in options.items():
         if keyword in bound:
-            raise TypeError(f"{verb} got {keyword} twice")
+            raise TypeError(f"{op_type} got {keyword} twice")
         if keyword != "timeout" and keyword not in words and f"{keyword}?" not in words:
-            raise TypeError(f"{verb} takes no {keyword}= as a step of a graph")
+            raise TypeError(f"{op_type} takes no {keyword}= as a step of a graph")
         bound[keyword] = value
     for word in words:
         if word.isalpha() and word not in bound:
-            raise TypeError(f"{verb} needs {word}")
+            raise TypeError(f"{op_type} needs {word}")
     return bound
 
 
-def verb_of(method: Any) -> str:
-    verb = getattr(method, "__name__", "")
-    if not isinstance(getattr(method, "__self__", None), ProcessGroup) or verb not in _PARAMETERS:
+def op_type_of(method: Any) -> str:
+    op_type = getattr(method, "__name__", "")
+    if (
+        not isinstance(getattr(method, "__self__", None), ProcessGroup)
+        or op_type not in _PARAMETERS
+    ):
         raise TypeError(
             f"expected a group's collective, send or receive, such as world.all_reduce; "
             f"not {method!r}"
         )
-    return verb
+    return op_type
 
 
 def parse_operation(method: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Operation:
-    verb, group = verb_of(method), method.__self__
-    constants = _bind(verb, arguments, options)
+    op_type, group = op_type_of(method), method.__self__
+    constants = _bind(op_type, arguments, options)
     reads = {role: constants.pop(role) for role in _DATA if constants.get(role) is not None}
     for role, name in reads.items():
         if not isinstance(name, str):
             raise TypeError(
-                f"{role} of {verb} must be the name of a value, not {type(name).__name__}; "
+                f"{role} of {op_type} must be the name of a value, not {type(name).__name__}; "
                 "pass the value itself to run()"
             )
     for role in ("src", "dst", "tag"):
         value = constants.get(role)
         if not (value is None or value is ANY or hasattr(value, "__index__")):
-            raise TypeError(f"{role} of {verb} must be an integer, not {value!r}")
-    only_reads = (verb == "broadcast" and constants["src"] == group.rank) or (
-        verb == "reduce" and constants["dst"] != group.rank
+            raise TypeError(f"{role} of {op_type} must be an integer, not {value!r}")
+    only_reads = (op_type == "broadcast" and constants["src"] == group.rank) or (
+        op_type == "reduce" and constants["dst"] != group.rank
     )
-    changed = "x" if verb in _IN_PLACE and "out" not in reads and not only_reads else "out"
+    changed = "x" if op_type in _IN_PLACE and "out" not in reads and not only_reads else "out"
     updates = {changed: reads.pop(changed)} if changed in reads else {}
-    return Operation(method, group, verb, constants, reads, updates)
+    return Operation(method, group, op_type, constants, reads, updates)
 
 
 def _short(text: str) -> str:

@@ -44,7 +44,7 @@ def pool_of_loop() -> ThreadPoolExecutor:
 
 
 @dataclass
-class Lane:
+class Runner:
     """What lasts from one run to the next, of a graph or of one replica."""
 
     graph_name: str | None
@@ -110,9 +110,9 @@ def excuse(error: BaseException) -> str:
 
 class Run:
     def __init__(
-        self, plan: Plan, lane: Lane, pool: ThreadPoolExecutor, workers: int, exchange: Exchange
+        self, plan: Plan, runner: Runner, pool: ThreadPoolExecutor, workers: int, exchange: Exchange
     ) -> None:
-        self._plan, self._lane, self._exchange = plan, lane, exchange
+        self._plan, self._runner, self._exchange = plan, runner, exchange
         self._pool, self._workers = pool, workers
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
@@ -157,7 +157,7 @@ class Run:
         slots = plan.final_slots
         values = [schedule.values[slots[name]] if name in slots else inputs[name] for name in fetch]
         if self._devices is not None:
-            self._lane.streams.hand_over(self._devices.gpu, footprint(values))
+            self._runner.streams.hand_over(self._devices.gpu, footprint(values))
         return values
 
     def _start(self) -> None:
@@ -356,7 +356,7 @@ class Run:
 
     def _record(self, step: Step, started: int, ended: int, outcome: str) -> None:
         assert self._trace is not None
-        where = self._lane.graph_name, self._lane.replica
+        where = self._runner.graph_name, self._runner.replica
         self._trace.record_step(
             step.name, step.kind, str(step.site), *where, outcome, started, ended
         )
@@ -425,7 +425,7 @@ class Run:
             return
         self._device_slots.update(slot for slot, _ in found)
         if self._devices is None:
-            self._devices = DeviceOrder(gpu, self._lane.streams)
+            self._devices = DeviceOrder(gpu, self._runner.streams)
             self._schedule.on_barrier = self._pass_barrier
         elif gpu is not self._devices.gpu:
             indices = sorted([gpu.index, self._devices.gpu.index])

@@ -80,7 +80,7 @@ class Agent:
                 case "join":
                     self._answers.put(message["all_came"])
                 case "describe":
-                    self.tell("whereabouts", text=_stack_dump.describe())
+                    self.tell("stack_dump", text=_stack_dump.describe())
                 case "interrupt":
                     signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT_SIGNAL)
                 case "quit":

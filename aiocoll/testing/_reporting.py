@@ -61,7 +61,7 @@ def _deaths(trial: Trial) -> list[int]:
 
 
 def _overdue(trial: Trial) -> list[int]:
-    return [rank for rank, record in enumerate(trial.records) if record.whereabouts is not None]
+    return [rank for rank, record in enumerate(trial.records) if record.stack_dump is not None]
 
 
 def _describe_losses(trial: Trial) -> list[str]:
@@ -73,7 +73,7 @@ def _describe_losses(trial: Trial) -> list[str]:
             lines.append(f"{name_ranks(in_time)} had finished")
         for rank in overdue:
             lines += ["", f"rank {rank}:"]
-            lines += [f"  {line}" for line in (trial.records[rank].whereabouts or "").splitlines()]
+            lines += [f"  {line}" for line in (trial.records[rank].stack_dump or "").splitlines()]
     return lines
 
 

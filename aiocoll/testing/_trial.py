@@ -1,7 +1,7 @@
 """One test on its ranks, as the reporting process follows it.
 
 to a rank      run, join (the answer), describe, interrupt, quit
-from a rank    started, join, report, warning, whereabouts, finished, gone
+from a rank    started, join, report, warning, stack_dump, finished, gone
 """
 
 import math
@@ -46,7 +46,7 @@ class RankRecord:
     joining: bool = False
     finished: bool = False
     death: str | None = None  # Such as "was killed by SIGSEGV".
-    whereabouts: str | None = None  # Of a rank that did not finish in time.
+    stack_dump: str | None = None  # Of a rank that did not finish in time.
 
     @property
     def is_running(self) -> bool:
@@ -101,7 +101,7 @@ class Trial:
             self.overdue = self._why_overdue()
         self.ended = time.time()
         if self.overdue is not None:
-            self._find_whereabouts()
+            self._find_stack_dump()
 
     def interrupt(self, seconds: float) -> None:
         """Make overdue ranks leave the test. What they report from here on is an effect of that."""
@@ -136,8 +136,8 @@ class Trial:
                     self._lose_patience(_SECONDS_AFTER_FAILURE)
             case "warning" if message not in self.warnings:
                 self.warnings.append(message)
-            case "whereabouts" if self.overdue is not None:
-                record.whereabouts = message["text"]
+            case "stack_dump" if self.overdue is not None:
+                record.stack_dump = message["text"]
             case "finished":
                 record.finished = True
                 self._out_of_step |= message["out_of_step"]
@@ -179,17 +179,17 @@ class Trial:
             return "did not finish after that"
         return None
 
-    def _find_whereabouts(self) -> None:
+    def _find_stack_dump(self) -> None:
         overdue = self.running
         for rank in overdue:
             self._ranks.send(rank, {"kind": "describe"})
 
         def silent() -> list[int]:
-            return [rank for rank in self.running if self.records[rank].whereabouts is None]
+            return [rank for rank in self.running if self.records[rank].stack_dump is None]
 
         self._listen_while(lambda: bool(silent()), _ANSWER_SECONDS)
         for rank in silent():
-            self.records[rank].whereabouts = self._ranks.inspect(rank)
+            self.records[rank].stack_dump = self._ranks.inspect(rank)
         for rank in overdue:
-            if self.records[rank].whereabouts is None:
-                self.records[rank].whereabouts = "It ended just after the deadline."
+            if self.records[rank].stack_dump is None:
+                self.records[rank].stack_dump = "It ended just after the deadline."

@@ -215,8 +215,8 @@ class Group(dist.ProcessGroup):
 
     def _swap(self, inputs: Tensors, outputs: Tensors, opts: Any) -> Part:
         def build() -> Request:
-            seat, size = self.group._seat, self.group.size
-            return _operands.swap(seat, each(inputs, size, False), each(outputs, size, True))
+            topology, size = self.group._topology, self.group.size
+            return _operands.swap(topology, each(inputs, size, False), each(outputs, size, True))
 
         return self.group._collective("all_to_all_v", build, **self._keywords(opts))
 
@@ -236,7 +236,7 @@ class Group(dist.ProcessGroup):
             source, target, size = as_array(input, False), as_array(output, True), self.group.size
             parts = _operands.cut_rows(source, input_split_sizes, size, "input_split_sizes")
             targets = _operands.cut_rows(target, output_split_sizes, size, "output_split_sizes")
-            return _operands.swap(self.group._seat, parts, targets)
+            return _operands.swap(self.group._topology, parts, targets)
 
         keywords = self._keywords(read(*rest, **named))
         return self._started([self.group._collective("all_to_all_v", build, **keywords)], [output])

@@ -19,7 +19,7 @@ from aiocoll._arrays.dtypes import Array
 from aiocoll._core.native import parse_integer
 from aiocoll._errors import MismatchError
 from aiocoll._optypes import Request
-from aiocoll._plans.select import Seat
+from aiocoll._plans.select import Topology
 from aiocoll._plans.uneven import exchange
 
 
@@ -112,7 +112,7 @@ def cut_rows(array: Array, sizes: Sequence[int], size: int, role: str) -> list[A
     return [array[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
-def swap(seat: Seat, parts: list[Array], targets: list[Array]) -> Request:
+def swap(topology: Topology, parts: list[Array], targets: list[Array]) -> Request:
     """Part `j` goes to rank `j`, and target `j` comes from it, whatever their sizes.
 
     Each packet ends in the counts that its sender sends and expects, so all reach one verdict.
@@ -135,7 +135,9 @@ def swap(seat: Seat, parts: list[Array], targets: list[Array]) -> Request:
 
     packets = [Joined([p, counts], [p.nbytes + counts.size], counts.dtype) for p in parts]
     signature = f"{dtypes.name_of(parts[0].dtype)}[*]"
-    request = exchange(signature, seat, packets, targets=everyone, sources=everyone, finish=finish)
+    request = exchange(
+        signature, topology, packets, targets=everyone, sources=everyone, finish=finish
+    )
     return request._replace(outputs=[*request.outputs, *targets])  # Only so that they are claimed.
 
 

@@ -21,7 +21,7 @@ from torch.distributed.rendezvous import _rendezvous_handlers
 import aiocoll
 from aiocoll.torch._joining import own_launcher
 
-_Meeting = Iterator[tuple[Store, int, int]]
+_Rendezvous = Iterator[tuple[Store, int, int]]
 _uses = itertools.count()
 _job_store: Store | None = None
 
@@ -58,11 +58,11 @@ def _open_store(timeout: timedelta) -> Store:
 
 
 def _meet(
-    torch_handler: Callable[..., _Meeting],
+    torch_handler: Callable[..., _Rendezvous],
     url: str,
     timeout: timedelta = default_pg_timeout,
     **options: Any,
-) -> _Meeting:
+) -> _Rendezvous:
     global _job_store
     query, launcher = dict(parse_qsl(urlparse(url).query)), own_launcher()
     rank = query.get("rank") or os.environ.get("RANK")

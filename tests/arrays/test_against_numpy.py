@@ -33,8 +33,8 @@ UFUNCS = {
 REDUCING = ["all_reduce", "all_reduce_out", "reduce", "scan", "reduce_scatter"]
 MOVING = ["broadcast", "all_gather", "gather", "scatter", "all_to_all", "sendrecv", "all_gather_v"]
 LAYOUTS = ["dense", "fortran", "every other", "reversed", "inner", "swapped", "unaligned"]
-# A slot's own payload, short blocks, kernel tiles, and the sizes that ride, are eager, or fill a
-# chunk or a window: both by default and with the tiny tuning.
+# A slot's own payload, short blocks, kernel tiles, and the sizes that are inline, are eager, or
+# fill a chunk or a window: both by default and with the tiny tuning.
 THRESHOLDS = [16, 128, 256, 512, 2048, 4096, 8192, 1 << 16, 1 << 17, 1 << 18, 1 << 19]
 
 
@@ -201,7 +201,7 @@ async def check(world, case):
 async def check_all(world, all_cases):
     for case in all_cases:
         try:  # On one host the order is NumPy's. Across hosts, each host's ranks combine first.
-            await check(world, replace(case, in_any_order=world._seat.hosts is not None))
+            await check(world, replace(case, in_any_order=world._topology.hosts is not None))
         except Exception as error:
             error.add_note(repr(case))
             raise

@@ -156,7 +156,7 @@ def test_names_stay_plain_text(record, trace, output):
 
 
 def step_slices(output):
-    """By rank's track and lane."""
+    """By rank's track and row."""
     events = json.loads(output.read_text())["traceEvents"]
     names = {e["tid"]: e["args"]["name"] for e in events if e["name"].endswith("_name")}
     found = defaultdict(list)
@@ -182,8 +182,8 @@ def test_the_steps_of_a_graph(record, trace, output):
     assert "load\\x1b at job.py:11, 1 time on rank 1\n" in printed.out
     assert "all_reduce at job.py:13\n" in printed.out
     found = step_slices(output)
-    lanes = [found["rank 1", "steps"], found["rank 1", "steps, overlapping 1"]]
-    steps = {piece["name"]: piece for lane in lanes for piece in lane}
+    rows = [found["rank 1", "steps"], found["rank 1", "steps, overlapping 1"]]
+    steps = {piece["name"]: piece for row in rows for piece in row}
     assert steps.keys() == {"load\\x1b", "wait", "all_reduce x", "divide (failed)"}
     assert steps["load\\x1b"]["dur"] >= 200_000
     assert steps["wait"]["args"]["graph"] == "epoch"

@@ -185,7 +185,7 @@ async def test_close_lets_operations_finish_and_abort_does_not(world):
 
 @pytest.mark.ranks(3)
 async def test_a_long_wait_logs_one_warning(world, monkeypatch, caplog):
-    monkeypatch.setattr(world._runtime._inquiries, "_warn_after", 0.1)
+    monkeypatch.setattr(world._runtime._diagnoses, "_warn_after", 0.1)
     if world.rank == 0:
         work = world.barrier()
         await until(lambda: caplog.records)

@@ -92,7 +92,7 @@ def test_memory_and_files_are_given_back():
 @pytest.mark.ranks(2)
 async def test_where_peers_cannot_map_it_it_is_an_ordinary_array(world, monkeypatch):
     if world.rank == 0:
-        monkeypatch.setattr(shared, "_join", lambda *_, seat: None)
+        monkeypatch.setattr(shared, "_join", lambda *_, local_rank: None)
     x = await world.empty(100_000, int)
     x.fill(1)
     assert (await world.all_reduce(x) == 2).all()

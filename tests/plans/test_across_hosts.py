@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from aiocoll._plans import multi_host, slots
 from aiocoll._plans.multi_host import Size
-from aiocoll._plans.select import Seat, phases_for
+from aiocoll._plans.select import Topology, phases_for
 from aiocoll.testing import local_groups
 
-SMALL_THRESHOLDS = "chunk_bytes=2048,frame_bytes=2048,ride_bytes=1024"
+SMALL_THRESHOLDS = "chunk_bytes=2048,frame_bytes=2048,inline_bytes=1024"
 PLACEMENTS = ["12", "1122", "12121", "1111123", "123456789", "11111111112", "3112233221" * 3 + "44"]
 
 
@@ -112,7 +112,7 @@ def test_partial_results_are_neither_rounded_nor_divided(groups, dtype):
 
 def test_the_bits_do_not_depend_on_what_else_is_in_flight(groups):
     size = len(groups)
-    length = max(1, 256 // size // size) * size  # It rides on the opening until 64 others do.
+    length = max(1, 256 // size // size) * size  # It is inlined until 64 others are.
     rows = np.random.default_rng(0).normal(size=(size, length)).astype("float32") * 1e3
     for call in (
         lambda group, x: group.all_reduce(x),
@@ -127,7 +127,7 @@ def test_the_bits_do_not_depend_on_what_else_is_in_flight(groups):
 def streams(verb, hosts, size):
     """For each stream: the sender, the receiver, and its share of the step's array."""
     for rank in range(len(hosts)):
-        for phase in phases_for(verb, Seat(rank, len(hosts), hosts), 0, size):
+        for phase in phases_for(verb, Topology(rank, len(hosts), hosts), 0, size):
             for step in phase:
                 piece = next(port for port in (*step.inputs, *step.outputs) if port.peer < 0)
                 for port in step.outputs:

@@ -1,4 +1,4 @@
-"""A lane with an NCCL communicator, which is made at the lane's first launch."""
+"""An NCCL communicator, which is made at its first launch."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from aiocoll._core.promises import Latch
 from aiocoll._cuda import seam
 from aiocoll._cuda.seam import Stream
-from aiocoll._device.communicators import Breakdown, Lane
+from aiocoll._device.communicators import Breakdown, Communicator
 from aiocoll._errors import CommunicationError
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _HEAD_START = 0.05  # For the news, over the garbage that aborted kernels may pa
 _PATIENCE = 1.0  # Both abort and destroy can hang.
 
 
-class Communicator(Lane):
+class NcclCommunicator(Communicator):
     advice = " Its NCCL communicator is aborted: make a new group with shrink()."
 
     def __init__(self, side: "DeviceSide", name: str, members: Sequence[int]) -> None:

@@ -13,7 +13,7 @@ from aiocoll._cuda.packing import Scratch
 from aiocoll._device.transfers import Even
 from aiocoll._optypes import ReduceOp
 
-# Communicator, input, output, bytes of the input, stream.
+# NcclCommunicator, input, output, bytes of the input, stream.
 NativeCall = Callable[[Any, int, int, int, int], None]
 
 _NCCL_TYPES = {
@@ -56,22 +56,22 @@ def _as_nccl(dtype: Dtype, op: str) -> tuple[str, str, int] | None:
 
 def native_call(call: Even, size: int) -> NativeCall | None:
     """For dense arrays, if one call of NCCL does it all."""
-    nccl, verb, root = seam.nccl(), call.verb, call.root
+    nccl, op_type, root = seam.nccl(), call.op_type, call.root
     byte = nccl.NCCL_UINT8
-    if verb == "broadcast":
+    if op_type == "broadcast":
         return lambda comm, x, out, n, stream: comm.broadcast(x, x, n, byte, root, stream)
-    if verb == "all_gather":
+    if op_type == "all_gather":
         return lambda comm, x, out, n, stream: comm.allGather(x, out, n, byte, stream)
-    if verb not in ("all_reduce", "reduce", "reduce_scatter"):
+    if op_type not in ("all_reduce", "reduce", "reduce_scatter"):
         return None
     assert call.source is not None
     if (spelled := _as_nccl(call.source.dtype, call.op.value)) is None:
         return None
     kind, op = (getattr(nccl, f"NCCL_{name.upper()}") for name in spelled[:2])
     item = spelled[2]
-    if verb == "all_reduce":
+    if op_type == "all_reduce":
         return lambda comm, x, out, n, stream: comm.allReduce(x, out, n // item, kind, op, stream)
-    if verb == "reduce":
+    if op_type == "reduce":
         return lambda comm, x, out, n, stream: comm.reduce(
             x, out or x, n // item, kind, op, root, stream
         )
@@ -79,15 +79,17 @@ def native_call(call: Even, size: int) -> NativeCall | None:
     return lambda comm, x, out, n, stream: comm.reduceScatter(x, out, n // share, kind, op, stream)
 
 
-def overlaps_wrongly(verb: str, rank: int, x: int, out: int, nbytes: int, out_bytes: int) -> bool:
+def overlaps_wrongly(
+    op_type: str, rank: int, x: int, out: int, nbytes: int, out_bytes: int
+) -> bool:
     """NCCL allows just one way of working in place."""
     if x + nbytes <= out or out + out_bytes <= x:
         return False
-    if verb in ("all_gather", "gather"):
+    if op_type in ("all_gather", "gather"):
         return x != out + rank * nbytes
-    if verb in ("reduce_scatter", "scatter"):
+    if op_type in ("reduce_scatter", "scatter"):
         return out != x + rank * out_bytes
-    return verb == "all_to_all" or x != out
+    return op_type == "all_to_all" or x != out
 
 
 class Lowering:
@@ -98,21 +100,21 @@ class Lowering:
         self._everyone = range(size)
 
     def even(self, call: Even) -> None:
-        scratch, (verb, source, target, _, _) = self._scratch, call
+        scratch, (op_type, source, target, _, _) = self._scratch, call
         x = out = Span(0, 0)
         if source is not None:
-            is_read = verb != "broadcast" or target is None
+            is_read = op_type != "broadcast" or target is None
             x = Span((scratch.packed if is_read else scratch.room_for)(source), source.nbytes)
         if target is not None:
             out = x if target is source else Span(scratch.room_for(target), target.nbytes)
         if not (x.nbytes or out.nbytes):
             return
-        if overlaps_wrongly(verb, self._rank, x.pointer, out.pointer, x.nbytes, out.nbytes):
+        if overlaps_wrongly(op_type, self._rank, x.pointer, out.pointer, x.nbytes, out.nbytes):
             original, x = x, Span(scratch.new(x.nbytes), x.nbytes)
             scratch.copy(x.pointer, *original)
         if (native := native_call(call, self._size)) is not None:
             native(self._comm, x.pointer, out.pointer, x.nbytes, scratch.stream.ptr)
-        elif verb in ("gather", "scatter", "all_to_all"):
+        elif op_type in ("gather", "scatter", "all_to_all"):
             self._deal(call, x, out)
         else:
             self._reduce_by_pieces(call, x, out)
@@ -153,9 +155,9 @@ class Lowering:
 
     def _deal(self, call: Even, x: Span, out: Span) -> None:
         is_root = self._rank == call.root
-        if call.verb == "gather":
+        if call.op_type == "gather":
             self._exchange({call.root: x}, self._pieces(out) if is_root else {})
-        elif call.verb == "scatter":
+        elif call.op_type == "scatter":
             self._exchange(self._pieces(x) if is_root else {}, {call.root: out})
         else:
             self._exchange(self._pieces(x), self._pieces(out))
@@ -172,11 +174,11 @@ class Lowering:
         if table.nbytes:
             self._accumulate(table, dtype, call.op)
         total, results = rows[self._size - 1], self._pieces(out, dtype.itemsize)
-        if call.verb == "reduce_scatter":
+        if call.op_type == "reduce_scatter":
             scratch.copy(out.pointer, *total)
-        elif call.verb == "reduce":
+        elif call.op_type == "reduce":
             self._exchange({call.root: total}, results if self._rank == call.root else {})
-        elif call.verb == "scan":
+        elif call.op_type == "scan":
             self._exchange(rows, results)
         else:
             self._exchange(dict.fromkeys(self._everyone, total), results)

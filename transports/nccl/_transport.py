@@ -17,7 +17,7 @@ from aiocoll._device.operation import Operation
 from aiocoll._device.transfers import Even, Uneven
 from aiocoll._device.work import DeviceWork
 
-from ._communicator import Communicator
+from ._communicator import NcclCommunicator
 from ._lowering import Lowering
 from ._order import Order, Slot
 from ._unchecked import Backlog, Unchecked
@@ -36,18 +36,18 @@ class Nccl:
     def __init__(self, side: "DeviceSide") -> None:
         self._side = side
         self._order: Order = side.station.shared.setdefault(Order, Order())
-        self._lanes: dict[str, Communicator] = {}
+        self._communicators: dict[str, NcclCommunicator] = {}
         self._introductions: dict[str, asyncio.Task[None]] = {}
         self._inspector: asyncio.Task[None] | None = None
-        self._matched = self._lane("collectives", range(side.size))
+        self._matched = self._communicator("collectives", range(side.size))
         self._unchecked: Unchecked | None = None
         self.ordered_stream: Stream = side.stream
         if not side.check:
             # Unchecked collectives have no place in the order, so the rest keep out of their way.
             self.ordered_stream = side.gpu.new_stream(urgent=True)
             backlog = side.station.shared.setdefault(Backlog, Backlog())
-            lane = self._lane("unchecked", range(side.size))
-            self._unchecked = Unchecked(side, lane, backlog, self._hand_over)
+            communicator = self._communicator("unchecked", range(side.size))
+            self._unchecked = Unchecked(side, communicator, backlog, self._hand_over)
         self.start = self._hand_over if self._unchecked is None else self._unchecked.start
 
     @functools.cached_property
@@ -57,12 +57,14 @@ class Nccl:
     def check(self) -> None:
         self._nccl  # noqa: B018
 
-    def _lane(self, name: str, members: Sequence[int]) -> Communicator:
-        lane = self._lanes.get(name)
-        return lane or self._lanes.setdefault(name, Communicator(self._side, name, members))
+    def _communicator(self, name: str, members: Sequence[int]) -> NcclCommunicator:
+        communicator = self._communicators.get(name)
+        return communicator or self._communicators.setdefault(
+            name, NcclCommunicator(self._side, name, members)
+        )
 
-    def lane_between(self, source: int, target: int, number: int = 0) -> Communicator:
-        return self._lane(f"{source} to {target}", [source, target])
+    def communicator_between(self, source: int, target: int, number: int = 0) -> NcclCommunicator:
+        return self._communicator(f"{source} to {target}", [source, target])
 
     # Collectives.
 
@@ -71,9 +73,11 @@ class Nccl:
         if call.owner is not None:  # Off the root, a scatter_v may yet bring a host array.
             self.check()
         operation = side.prepare(call, self.ordered_stream if unchecked is None else side.stream)
-        operation.lane = self._matched
+        operation.communicator = self._matched
         needs_match = unchecked is None or unchecked.enlist(operation)
-        earlier = operation.lane.breakdown  # Now: a later one may be an effect of this very call.
+        earlier = (
+            operation.communicator.breakdown
+        )  # Now: a later one may be an effect of this very call.
         if needs_match:
             call.submit()
         return side.hand_over(operation, self._collective(operation, unchecked, earlier))
@@ -81,8 +85,8 @@ class Nccl:
     async def _collective(
         self, operation: Operation, unchecked: Unchecked | None, earlier: Breakdown | None
     ) -> None:
-        side, opening, lane = self._side, operation.opening, operation.lane
-        assert isinstance(lane, Communicator)
+        side, handshake, communicator = self._side, operation.handshake, operation.communicator
+        assert isinstance(communicator, NcclCommunicator)
         # Each takes its time after the last of its line has, and so is launched after it.
         line = (side, operation.call.name) if unchecked is None else ("unchecked",)
         with contextlib.ExitStack() as until_launch:
@@ -91,12 +95,12 @@ class Nccl:
             if unchecked is not None:
                 until_launch.enter_context(unchecked.waiting(operation))
             if earlier is not None and operation.call.owner is not None:
-                raise earlier.error_for(opening, lane)
+                raise earlier.error_for(handshake, communicator)
             if (transfer := await side.match(operation)) is None:
                 return
             async with side.guarding(operation):
                 if operation.call.is_submitted:
-                    await self._take_turn(operation, lane, deciding, until_launch)
+                    await self._take_turn(operation, communicator, deciding, until_launch)
                 deciding.leave()
                 await launching.reach()
                 launch = await side.run(operation, lambda: self._launch(operation, transfer))
@@ -104,14 +108,20 @@ class Nccl:
                 await side.finish(operation, launch)
 
     async def _take_turn(
-        self, operation: Operation, lane: Communicator, place: Place, held: contextlib.ExitStack
+        self,
+        operation: Operation,
+        communicator: NcclCommunicator,
+        place: Place,
+        held: contextlib.ExitStack,
     ) -> None:
         side = self._side
-        if lane.name not in self._introductions:
-            task = self._introductions[lane.name] = side.start_chore(self._introduce(lane))
-            # The lane may break first, and then nobody asks for its error.
+        if communicator.name not in self._introductions:
+            task = self._introductions[communicator.name] = side.start_chore(
+                self._introduce(communicator)
+            )
+            # The communicator may break first, and then nobody asks for its error.
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        await asyncio.shield(self._introductions[lane.name])
+        await asyncio.shield(self._introductions[communicator.name])
         await place.reach()
         slot = held.enter_context(self._propose(operation))
         slot.decide(
@@ -125,12 +135,12 @@ class Nccl:
             self._inspector = self._side.start_chore(self._inspect())
         return self._order.propose(f"{self._side.identity} {operation.instance}")
 
-    async def _introduce(self, lane: Communicator) -> None:
+    async def _introduce(self, communicator: NcclCommunicator) -> None:
         side = self._side
         own = [self._gpu_identity, self._nccl.get_unique_id().hex() if side.rank == 0 else None]
-        told = await side.control.all_gather_object(own, name=f"introduce {lane.name}")
+        told = await side.control.all_gather_object(own, name=f"introduce {communicator.name}")
         choice.require_own_gpus({rank: identity for rank, (identity, _) in enumerate(told)})
-        lane.unique_id = bytes.fromhex(told[0][1])
+        communicator.unique_id = bytes.fromhex(told[0][1])
 
     @functools.cached_property
     def _gpu_identity(self) -> str:
@@ -146,20 +156,20 @@ class Nccl:
                 lowering.uneven(transfer.sends, targets, operation.call.overlaps)
 
     def _connect(self, operation: Operation) -> Any:
-        lane = operation.lane
-        assert isinstance(lane, Communicator)
+        communicator = operation.communicator
+        assert isinstance(communicator, NcclCommunicator)
         if not operation.is_tracked:
-            lane.untracked_stream = operation.stream
-        return lane.connect()
+            communicator.untracked_stream = operation.stream
+        return communicator.connect()
 
     # Messages. The receiver proposes a time, and the sender, who has the id, decides.
 
     async def send(
         self, send: Operation, peer: int, number: int, pack: Callable[[Scratch], int], nbytes: int
     ) -> None:
-        side, lane = self._side, self.lane_between(self._side.rank, peer)
+        side, communicator = self._side, self.communicator_between(self._side.rank, peer)
         proposal, identity = await side.control.recv_object(peer, 2 * number)
-        lane.unique_id = lane.unique_id or self._nccl.get_unique_id()
+        communicator.unique_id = communicator.unique_id or self._nccl.get_unique_id()
 
         def launch_send(scratch: Scratch) -> None:
             comm = self._connect(send)
@@ -169,7 +179,9 @@ class Nccl:
         choice.require_own_gpus({side.rank: self._gpu_identity, peer: identity})
         with self._propose(send) as slot:
             slot.decide(max(slot.time, proposal))
-            await side.control.send_object([slot.time, lane.unique_id.hex()], peer, 2 * number + 1)
+            await side.control.send_object(
+                [slot.time, communicator.unique_id.hex()], peer, 2 * number + 1
+            )
             await slot.is_first.wait()
             launch = await side.launch(send, launch_send)
         await side.finish(send, launch)
@@ -196,7 +208,7 @@ class Nccl:
                 [slot.time, self._gpu_identity], peer, 2 * arrival.number
             )
             decision, unique_id = await side.control.recv_object(peer, 2 * arrival.number + 1)
-            self.lane_between(peer, side.rank).unique_id = bytes.fromhex(unique_id)
+            self.communicator_between(peer, side.rank).unique_id = bytes.fromhex(unique_id)
             slot.decide(decision)
             await slot.is_first.wait()
             launch = await side.run(arrival, launch_receive)
@@ -207,8 +219,8 @@ class Nccl:
     async def _inspect(self) -> None:
         while True:
             await asyncio.sleep(_INSPECTION_SECONDS)
-            for lane in list(self._lanes.values()):
-                lane.inspect()
+            for communicator in list(self._communicators.values()):
+                communicator.inspect()
             if self._unchecked is not None:
                 self._unchecked.inspect()
 
@@ -216,25 +228,31 @@ class Nccl:
         return self._unchecked is None or self._unchecked.has_called(instance)
 
     def hear(self, peer: int, fields: dict[str, Any]) -> None:
-        if "lane" in fields:
-            ends = fields["lane"].split(" to ")
-            lane = self.lane_between(*map(int, ends)) if ends[1:] else self._lanes.get(ends[0])
-            if lane is not None:
-                lane.hear(Breakdown(*fields["breakdown"]))
+        if "communicator" in fields:
+            ends = fields["communicator"].split(" to ")
+            communicator = (
+                self.communicator_between(*map(int, ends))
+                if ends[1:]
+                else self._communicators.get(ends[0])
+            )
+            if communicator is not None:
+                communicator.hear(Breakdown(*fields["breakdown"]))
         elif self._unchecked is not None:
             self._unchecked.hear_total(peer, fields["total"])
 
     def break_all(self, breakdown: Breakdown) -> None:
-        for lane in list(self._lanes.values()):
-            lane.break_down(breakdown)
+        for communicator in list(self._communicators.values()):
+            communicator.break_down(breakdown)
 
     async def close(self) -> None:
         if self._unchecked is not None:
             self._unchecked.tell_total()
-        lanes = sorted(self._lanes.values(), key=lambda lane: lane.name)  # As the peers do.
-        for lane in lanes:
-            await lane.wait_for_untracked()
+        communicators = sorted(
+            self._communicators.values(), key=lambda communicator: communicator.name
+        )  # As the peers do.
+        for communicator in communicators:
+            await communicator.wait_for_untracked()
         if self._inspector is not None:
             self._inspector.cancel()
-        for lane in lanes:
-            await lane.close()
+        for communicator in communicators:
+            await communicator.close()

@@ -14,7 +14,7 @@ from aiocoll._device.operation import Operation
 from aiocoll._device.transfers import Even
 from aiocoll._device.work import DeviceWork, LaunchedWork, PendingWork
 
-from ._communicator import Communicator
+from ._communicator import NcclCommunicator
 from ._lowering import Lowering, native_call, overlaps_wrongly
 
 if TYPE_CHECKING:
@@ -31,11 +31,11 @@ class Unchecked(DirectLaunches):
     def __init__(
         self,
         side: "DeviceSide",
-        lane: Communicator,
+        communicator: NcclCommunicator,
         backlog: Backlog,
         hand_over: Callable[[DeviceCall], "DeviceWork[Any]"],
     ) -> None:
-        super().__init__(lane, backlog, side.station.launcher.lock, side.gpu, LaunchedWork)
+        super().__init__(communicator, backlog, side.station.launcher.lock, side.gpu, LaunchedWork)
         self._side, self._gpu, self._hand_over = side, side.gpu, hand_over
         self._totals: dict[int, int] = {}  # Of the members that have closed.
         self._in_graphs: list[object] = []  # Temporaries, which each replay uses again.
@@ -46,7 +46,7 @@ class Unchecked(DirectLaunches):
         x, out = call.source, call.target
         assert x is not None and out is not None
         places = address_of(x), address_of(out), x.nbytes, out.nbytes
-        return overlaps_wrongly(call.verb, self._side.rank, *places)
+        return overlaps_wrongly(call.op_type, self._side.rank, *places)
 
     def _fail(self, work: "LaunchedWork[Any]", error: Exception) -> "DeviceWork[Any]":
         work._ending.fail(error)
@@ -63,7 +63,7 @@ class Unchecked(DirectLaunches):
     def enlist(self, operation: Operation) -> bool:
         """Gives it to the conductor. Says whether it must be matched."""
         call = operation.call
-        operation.lane = self._lane
+        operation.communicator = self._communicator
         self._backlog.add(operation)
         if call.uneven is not None:
             return True
@@ -79,7 +79,7 @@ class Unchecked(DirectLaunches):
         try:
             yield
         except BaseException:
-            if operation.call.uneven is None and self._lane.breakdown is None:
+            if operation.call.uneven is None and self._communicator.breakdown is None:
                 self._forget_kind_of(operation)
             raise
         finally:
@@ -90,12 +90,14 @@ class Unchecked(DirectLaunches):
         kind = unmatched.call.kind
         self._kinds.pop(kind, None)
         others = self._backlog - {unmatched}
-        if any(each.lane is self._lane and each.call.kind == kind for each in others):
+        if any(
+            each.communicator is self._communicator and each.call.kind == kind for each in others
+        ):
             text = (
                 "with check=False, a call skipped matching although the first call of its kind "
                 "did not match. Make a new group with shrink()"
             )
-            self._lane.break_down(Breakdown("fault", text=text))
+            self._communicator.break_down(Breakdown("fault", text=text))
 
     def has_called(self, instance: str) -> bool:
         return not instance.startswith(_PREFIX) or int(instance[len(_PREFIX) :]) <= self._count
@@ -109,4 +111,4 @@ class Unchecked(DirectLaunches):
 
     def inspect(self) -> None:
         if absent := [member for member, total in self._totals.items() if total < self._count]:
-            self._lane.break_down(Breakdown("peer", absent))
+            self._communicator.break_down(Breakdown("peer", absent))

@@ -163,7 +163,7 @@ def _reduce_in_job() -> None:
         return
     with world:
         try:
-            # One that travels with the opening exchange, and one that is cut into chunks.
+            # One that travels with the handshake, and one that is cut into chunks.
             patterns = [np.arange(count) % 251 for count in (3, 300_000)]
             sums = [world.all_reduce(pattern + world.rank).result() for pattern in patterns]
             correct = all(

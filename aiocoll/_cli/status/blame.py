@@ -48,21 +48,21 @@ class _Calls:
             self.latest[context] = max(self.latest[context], operation.number or 0)
         self.open = Counter((op.context, op.key) for op in rank.unfinished if not op.is_message)
         self.messages = {
-            (op.context, op.key, op.verb in SENDS, op.peer)
+            (op.context, op.key, op.op_type in SENDS, op.peer)
             for op in rank.unfinished
             if op.is_message
         }
 
-    def answer(self, operation: Operation, caller: int, turn: int) -> bool:
+    def answer(self, operation: Operation, caller: int, use: int) -> bool:
         """Whether it has made the call that `operation`, of group rank `caller`, needs."""
         context, key = operation.context, operation.key
-        if operation.verb in RECEIVES:
+        if operation.op_type in RECEIVES:
             return (context, key, True, caller) in self.messages
-        if operation.verb in SENDS:
+        if operation.op_type in SENDS:
             return any((context, key, False, peer) in self.messages for peer in (caller, None))
         if operation.number is not None:
             return self.latest[context] >= operation.number
-        return self.open[context, key] > turn
+        return self.open[context, key] > use
 
 
 class _Waits:
@@ -77,22 +77,22 @@ class _Waits:
         self._world_rank.update({(WORLD_CONTEXT, rank.rank): rank.rank for rank in job.ranks})
 
     def of(self, rank: Rank) -> Iterator[Wait]:
-        turns: Counter[tuple[int, int]] = Counter()  # Uses of one name match in order.
+        uses: Counter[tuple[int, int]] = Counter()  # Uses of one name match in order.
         for operation in rank.unfinished:
             wait = Wait(operation)
             if operation.context in rank.groups and operation.stage != Stage.DIAGNOSING:
-                self._blame(wait, rank, turns[operation.context, operation.key])
-            turns[operation.context, operation.key] += 1
+                self._blame(wait, rank, uses[operation.context, operation.key])
+            uses[operation.context, operation.key] += 1
             yield wait
 
-    def _blame(self, wait: Wait, rank: Rank, turn: int) -> None:
+    def _blame(self, wait: Wait, rank: Rank, use: int) -> None:
         operation = wait.operation
         group = rank.groups[operation.context]
         members = [member for member in range(group.size) if member != group.rank]
         if operation.is_message and operation.peer is not None:
             members = [operation.peer]
-        wait.needs_one = operation.verb in RECEIVES and operation.peer is None
-        gone_is_excused = wait.needs_one or operation.verb == "shrink"
+        wait.needs_one = operation.op_type in RECEIVES and operation.peer is None
+        gone_is_excused = wait.needs_one or operation.op_type == "shrink"
 
         certain, possible, unplaced = [], [], []
         for member in members:
@@ -107,7 +107,7 @@ class _Waits:
             elif other.state == State.NOT_VISIBLE:
                 possible.append(number)
             elif operation.stage == Stage.PENDING and not self._calls[number].answer(
-                operation, group.rank, turn
+                operation, group.rank, use
             ):
                 (possible if other.is_overflowing else certain).append(number)
         if certain and not wait.needs_one:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from aiocoll._arrays import dtypes
 from aiocoll._cli.text import plain
-from aiocoll._optypes import MAX_TAG, NAMED_KEY, RECEIVES, SENDS, VERBS, Outcome
+from aiocoll._optypes import MAX_TAG, NAMED_KEY, OP_TYPES, RECEIVES, SENDS, Outcome
 from aiocoll._world import history
 
 # These two mirror Record and OpState in engine.h.
@@ -42,7 +42,7 @@ class Operation(NamedTuple):
     serial: int
     context: int
     key: int
-    verb: str
+    op_type: str
     subject: str | None
     peer: int | None  # Within the group.
     name: str | None
@@ -52,7 +52,7 @@ class Operation(NamedTuple):
 
     @property
     def is_message(self) -> bool:
-        return self.verb in SENDS or self.verb in RECEIVES
+        return self.op_type in SENDS or self.op_type in RECEIVES
 
     @property
     def number(self) -> int | None:
@@ -62,14 +62,14 @@ class Operation(NamedTuple):
     @property
     def text(self) -> str:
         arguments = [self.subject] if self.subject else []
-        if self.peer is not None or self.verb in RECEIVES:
-            role = "dst" if self.verb.startswith(("send", "reduce", "gather")) else "src"
+        if self.peer is not None or self.op_type in RECEIVES:
+            role = "dst" if self.op_type.startswith(("send", "reduce", "gather")) else "src"
             arguments.append(f"{role}={'ANY' if self.peer is None else self.peer}")
         if self.is_message and self.key & MAX_TAG:
             arguments.append(f"tag={self.key & MAX_TAG}")
         if self.name is not None:
             arguments.append(f"name='{self.name}'")
-        return f"{self.verb}({', '.join(arguments)})"
+        return f"{self.op_type}({', '.join(arguments)})"
 
 
 class Membership(NamedTuple):
@@ -108,8 +108,10 @@ class _Found(NamedTuple):
 
 
 def _decode_record(fields: tuple[Any, ...], now: int) -> Operation | None:
-    serial, context, key, dtype, count, started, peer, verb, outcome, stage, length, name = fields
-    in_range = verb < len(VERBS) and outcome < len(Outcome) and stage < len(Stage)
+    serial, context, key, dtype, count, started, peer, op_type, outcome, stage, length, name = (
+        fields
+    )
+    in_range = op_type < len(OP_TYPES) and outcome < len(Outcome) and stage < len(Stage)
     if not (serial and in_range and length <= _NAME_BYTES and count >= 0 and peer >= -1):
         return None
     subject = label = None
@@ -123,7 +125,7 @@ def _decode_record(fields: tuple[Any, ...], now: int) -> Operation | None:
         serial,
         context,
         key,
-        VERBS[verb],
+        OP_TYPES[op_type],
         subject,
         None if peer < 0 else peer,
         label,

@@ -99,7 +99,7 @@ def job_lines(job: Job, findings: Findings, recent: int) -> Iterator[str]:
 def job_document(job: Job, findings: Findings, recent: int) -> dict[str, Any]:
     def described(rank: Rank, operation: Operation) -> dict[str, Any]:
         return {
-            "verb": operation.verb,
+            "verb": operation.op_type,
             "call": operation.text,
             "group": _group_label(rank, operation),
             "number": operation.number,

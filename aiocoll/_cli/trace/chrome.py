@@ -1,4 +1,4 @@
-"""Lays timelines out in Chrome's trace event format: a process for each rank, in lanes."""
+"""Lays timelines out in Chrome's trace event format: a process for each rank, in rows."""
 
 import heapq
 import itertools
@@ -34,7 +34,7 @@ def _slice(name: str, category: str, start: int, end: int) -> dict[str, Any]:
 
 
 def _slices(event: Event, start: int, matched: int, end: int) -> Iterator[dict[str, Any]]:
-    title = event.verb if event.name is None else f"{event.verb} {event.name}"
+    title = event.op_type if event.name is None else f"{event.op_type} {event.name}"
     if event.outcome != "success":
         title += f" ({event.outcome})"
     details = {"call": event.call, "site": event.site, "group": event.group}
@@ -45,8 +45,8 @@ def _slices(event: Event, start: int, matched: int, end: int) -> Iterator[dict[s
         yield _slice("transfer", "transfer", matched, end)
 
 
-class _Lanes:
-    """Slices on one thread must nest, so each takes the first lane that is free."""
+class _Rows:
+    """Slices on one thread must nest, so each takes the first row that is free."""
 
     def __init__(self, pid: int, tids: Iterator[int], first_name: str, other_name: str) -> None:
         self._pid, self._tids, self._names = pid, tids, (first_name, other_name)
@@ -69,11 +69,11 @@ class _Lanes:
 
 
 def _operations(timeline: Timeline, origin: int, pid: int, tids: Iterator[int]) -> Iterator[Any]:
-    lanes = _Lanes(pid, tids, "operations", "overlapping")
+    rows = _Rows(pid, tids, "operations", "overlapping")
     for event in timeline.events:
         times = (event.started, event.waited_until, event.finished)
         start, matched, end = ((time - origin) // _TICK_NS for time in times)
-        yield from lanes.place(start, end, _slices(event, start, matched, end))
+        yield from rows.place(start, end, _slices(event, start, matched, end))
 
 
 def _steps(timeline: Timeline, origin: int, pid: int, tids: Iterator[int]) -> Iterator[Any]:
@@ -82,14 +82,14 @@ def _steps(timeline: Timeline, origin: int, pid: int, tids: Iterator[int]) -> It
 
     for replica, steps in itertools.groupby(sorted(timeline.steps, key=replica_of), replica_of):
         name = "steps" if replica < 0 else f"replica {replica} steps"
-        lanes = _Lanes(pid, tids, name, f"{name}, overlapping")
+        rows = _Rows(pid, tids, name, f"{name}, overlapping")
         for step in steps:
             start, end = ((time - origin) // _TICK_NS for time in (step.started, step.finished))
             title = step.name if step.outcome == "success" else f"{step.name} ({step.outcome})"
             details = {"kind": step.kind, "site": step.site, "outcome": step.outcome}
             details |= {} if step.graph is None else {"graph": step.graph}
             piece = _slice(title, "step", start, end) | {"args": details}
-            yield from lanes.place(start, end, [piece])
+            yield from rows.place(start, end, [piece])
 
 
 def _trace_events(worlds: list[World], origins: list[int]) -> Iterator[dict[str, Any]]:

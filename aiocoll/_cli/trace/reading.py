@@ -20,7 +20,7 @@ class Event(NamedTuple):
     started: int
     waited_until: int  # When it was matched, or else when it finished.
     finished: int
-    verb: str
+    op_type: str
     call: str
     site: str
     name: str | None

@@ -9,7 +9,7 @@ from aiocoll._cli.trace.reading import Event, World
 from aiocoll._errors import name_ranks
 
 _CALLS_SHOWN = 3
-_UNMATCHED_VERBS = ("shrink", "close")
+_UNMATCHED_OP_TYPES = ("shrink", "close")
 
 
 class _Delay(NamedTuple):
@@ -56,7 +56,7 @@ def _delays(world: World) -> Iterator[_Delay]:
             if event.instance is None:
                 if event.peer is not None:
                     yield _Delay(event.peer, rank, event, event.waited_until)
-            elif event.verb not in _UNMATCHED_VERBS:
+            elif event.op_type not in _UNMATCHED_OP_TYPES:
                 # Ranks that fail may not agree on the second part, which only names need.
                 instance = event.instance.split(".")[0] if event.name is None else event.instance
                 collectives[event.context, instance][rank] = event
@@ -123,7 +123,7 @@ def summary(world: World) -> Iterator[str]:
     yield f"  Slowest: rank {slowest}. Others waited {duration(costs[slowest])} for it, most in:"
     by_site = defaultdict(list)
     for delay in caused[slowest]:
-        by_site[f"{delay.event.verb} at {delay.event.site}"].append(delay)
+        by_site[f"{delay.event.op_type} at {delay.event.site}"].append(delay)
     ranking = sorted(((_cost(delays), site) for site, delays in by_site.items()), reverse=True)
     for cost, site in ranking[:_CALLS_SHOWN]:
         yield f"    {duration(cost):>9}  {site}"

@@ -73,17 +73,17 @@ static bool find_inputs(Engine *engine, const Chunk *chunk)
         engine->inputs_partial[i] = is_partial(chunk, i);
         if (chunk->ports[i].peer == LOCAL)
             continue;
-        Parcel *parcel = next_chunk(stream);
-        engine->inputs[i] = parcel->payload;
-        if (parcel->header.flags & CHUNK_ANSWERED) {
+        ReceivedFrame *frame = next_chunk(stream);
+        engine->inputs[i] = frame->payload;
+        if (frame->header.flags & CHUNK_ANSWERED) {
             engine->inputs[i] = address_at(chunk, chunk->state->target);
-        } else if (parcel->header.flags & CHUNK_LENT) {
+        } else if (frame->header.flags & CHUNK_LENT) {
             Reference reference;
-            memcpy(&reference, parcel->payload, sizeof reference);
-            engine->inputs[i] = visit_begin(&stream->visit, reference, parcel->header.aux);
+            memcpy(&reference, frame->payload, sizeof reference);
+            engine->inputs[i] = visit_begin(&stream->visit, reference, frame->header.aux);
             stream->has_lent = true;
             if (!engine->inputs[i]) {
-                parcel->header.flags |= CHUNK_TAKEN_BACK;
+                frame->header.flags |= CHUNK_TAKEN_BACK;
                 op_schedule(engine, chunk->op); /* the lender's goodbye may be here already */
                 found = false;
             }
@@ -165,7 +165,7 @@ static void send_output(Engine *engine, const Chunk *chunk, int output)
         const Loan *loan = &chunk->run->loans[chunk->ports[chunk->state->lent].index];
         Reference reference = loan_refer(loan, address_at(chunk, chunk->state->lent));
         memcpy(stream->room, &reference, sizeof reference);
-        header.aux = loan->ticket;
+        header.aux = loan->id;
         stream->has_lent = true;
     }
     frame_commit(engine, op->context->members[chunk->ports[output].peer], &header,

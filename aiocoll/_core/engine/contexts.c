@@ -218,19 +218,19 @@ static void react_to_departure(Engine *engine, Context *context, int peer, Prese
     }
 }
 
-void context_frame(Engine *engine, Parcel *parcel)
+void context_frame(Engine *engine, ReceivedFrame *frame)
 {
-    Context *context = context_require(engine, parcel->header.context);
-    int peer = parcel->peer;
-    Presence presence = parcel->header.channel;
+    Context *context = context_require(engine, frame->header.context);
+    int peer = frame->peer;
+    Presence presence = frame->header.channel;
     Departure *departure = departure_of(engine, context, peer);
     departure->presence = presence;
-    departure->collectives_called = parcel->header.clock;
-    if (parcel->bytes) {
-        departure->reason = memcpy(allocate(parcel->bytes), parcel->payload, parcel->bytes);
-        departure->reason_bytes = parcel->bytes;
+    departure->collectives_called = frame->header.clock;
+    if (frame->bytes) {
+        departure->reason = memcpy(allocate(frame->bytes), frame->payload, frame->bytes);
+        departure->reason_bytes = frame->bytes;
     }
-    parcel_free(engine, parcel);
+    received_free(engine, frame);
     react_to_departure(engine, context, peer, presence);
 }
 

@@ -48,7 +48,7 @@ Engine *engine_new(const Settings *settings, Link *const *routes, Mailbox *servi
         list_init(lists[i]);
     for (int i = 0; i < 2; i++)
         engine->scratch[i] =
-            must_have(allocate_payload(larger(settings->chunk_bytes, settings->ride_bytes)));
+            must_have(allocate_payload(larger(settings->chunk_bytes, settings->inline_bytes)));
     engine->inputs = allocate(size * sizeof(char *));
     engine->inputs_partial = allocate(size * sizeof(bool));
     return engine;
@@ -70,14 +70,14 @@ void engine_free(Engine *engine)
 {
     engine_stop(engine);
     contexts_free(engine);
-    parcels_free(engine, &engine->notices);
+    received_free_all(engine, &engine->notices);
     queue_link_free(engine->loopback);
     free(engine->contexts.buckets);
     free(engine->entries.buckets);
     free(engine->sends.buckets);
     free(engine->arrivals.buckets);
     free(engine->spare_entry);
-    free(engine->spare_parcel);
+    free(engine->spare_frame);
     free(engine->scratch[0]);
     free(engine->scratch[1]);
     free(engine->inputs);

@@ -34,10 +34,10 @@ typedef struct {
     int32_t terms;        /* the ranks that its result covers */
     int32_t trails;       /* it overwrites what the step before it sends, so stays behind that */
     int32_t begins_phase; /* it and all later steps wait until all earlier ones have finished */
-    int32_t guard_view, guard_offset; /* it is skipped if that byte is 0; the offset is -1 if none */
+    int32_t guard_view, guard_offset; /* skip it if that byte is 0; the offset is -1 if none */
 } Step;
 
-/* How to finish from the payloads of the opening exchange, when they are small. */
+/* How to finish from the payloads of the handshake, when they are small. */
 typedef struct {
     int32_t possible;
     int32_t root;        /* the only rank that contributes view 0, or ANY_RANK for all */
@@ -46,10 +46,10 @@ typedef struct {
     int32_t reduces;     /* fold them, or else join them */
     int32_t output;      /* the view that takes the result */
     int32_t packets;     /* their sizes differ, and each has its own view, from `output` on */
-} Shortcut;
+} Inlining;
 
 typedef struct {
-    Shortcut shortcut;
+    Inlining inlining;
     int32_t has_partials, has_scratch;
     int32_t step_count, port_count;
     Step steps[]; /* followed by the ports */
@@ -87,7 +87,7 @@ typedef struct {
     uint64_t serial, context, key, dtype;
     int64_t count, started;
     int32_t peer;
-    uint8_t verb, outcome, state, name_bytes;
+    uint8_t op_type, outcome, state, name_bytes;
     char name[LABEL_BYTES];
 } Record;
 
@@ -105,7 +105,7 @@ typedef struct Op {
     const Plan *plan; /* NULL: the call was refused, and only takes its turn */
     Element element;
     Reduction reduction;
-    int verb;
+    int op_type;
     bool waits_for_receive; /* of a send, however small */
     const char *name;
     int name_bytes;
@@ -115,7 +115,7 @@ typedef struct Op {
     atomic_int state;
     Outcome outcome;
     int culprit;
-    uint64_t clock; /* logical time; the same on all members after the opening exchange */
+    uint64_t clock; /* logical time; the same on all members after the handshake */
     uint64_t found_dtype; /* of the message that a receive refused */
     int64_t found_bytes;
     bool was_matched;
@@ -131,12 +131,12 @@ typedef struct Op {
     bool moving; /* counted among the engine's transfers */
     union {
         struct {
-            List openings, chunks;
+            List handshakes, chunks;
             struct Run *run;
-            int64_t stride, riding_bytes;
+            int64_t stride, inline_bytes;
             uint8_t flags;
-            bool ghost, opened_cleanly;
-            Outcome reason; /* that a ghost passes on, with `blamed` */
+            bool tombstone, began_cleanly;
+            Outcome reason; /* that a tombstone passes on, with `blamed` */
             int blamed;
         } collective;
         struct {
@@ -169,7 +169,7 @@ static inline void op_skip(Op *op)
 typedef struct {
     int rank, size;
     int64_t chunk_bytes;  /* the same on every rank, and within every link's frame */
-    int64_t ride_bytes;   /* most that one opening exchange may bring to a rank */
+    int64_t inline_bytes;   /* most that one handshake may bring to a rank */
     int64_t eager_bytes;  /* largest send that does not wait for its receive */
     int64_t credit_bytes; /* of such sends that one peer may hold; the same on every rank */
     int64_t uncached_bytes; /* an output of this size will not stay in the cache */
@@ -199,8 +199,8 @@ bool engine_drive(Engine *, Op *, int64_t patience, int64_t until);
    core generously, which would starve it beside a caller that computes. */
 void engine_hand_off(Engine *, bool caller_sleeps);
 /* False, and nothing will be posted, if the op is finished. */
-bool engine_watch(Engine *, Op *, Mailbox *, uint64_t ticket, bool when_matched);
-void engine_unwatch(Engine *, Op *, uint64_t ticket);
+bool engine_watch(Engine *, Op *, Mailbox *, uint64_t watch_id, bool when_matched);
+void engine_unwatch(Engine *, Op *, uint64_t watch_id);
 
 /* Lets a send go on from a copy of its array. It fails if there is no memory for one. */
 void engine_detach(Engine *, Op *);
@@ -228,7 +228,7 @@ bool engine_is_lost(Engine *, int peer);
 
 typedef enum { PRESENT, LEAVING, LEFT, FAILED, LOST } Presence;
 
-/* `members` lists engine ranks in group order. A round of the opening exchange reaches
+/* `members` lists engine ranks in group order. A round of the handshake reaches
    `radix - 1` of them. */
 Context *context_open(Engine *, uint64_t id, const int *members, int size, int radix);
 /* Fails what is pending and tells the members why. Follow with an OP_CLOSE to see the news out. */

@@ -76,7 +76,7 @@ void run_start(Engine *engine, Op *op)
     }
     /* What is reduced in place has just been read, and so is in the cache however large it is. */
     int64_t written = op->view_count > 1 ? op->views[1].bytes : 0;
-    if (plan->shortcut.root != ANY_RANK && !written)
+    if (plan->inlining.root != ANY_RANK && !written)
         written = op->views[0].bytes;
     run->exceeds_cache = written >= engine->settings.uncached_bytes;
     for (int i = 0; i < plan->step_count; i++)
@@ -89,7 +89,7 @@ void run_free(Engine *engine, Op *op)
 {
     Run *run = op->collective.run;
     for (int i = 0; i < op->plan->port_count; i++)
-        parcels_free(engine, &run->ports[i].arrived);
+        received_free_all(engine, &run->ports[i].arrived);
     for (int i = 0; i < LENDABLE_VIEWS; i++)
         loan_close(&run->loans[i]);
     free(run->scratch.data);
@@ -111,18 +111,18 @@ static PortState *find_stream(Op *op, int member, int channel, bool incoming)
     return NULL;
 }
 
-void run_frame(Engine *engine, Op *op, Parcel *parcel)
+void run_frame(Engine *engine, Op *op, ReceivedFrame *frame)
 {
-    bool is_chunk = parcel->header.kind == FRAME_CHUNK;
+    bool is_chunk = frame->header.kind == FRAME_CHUNK;
     PortState *stream =
-        find_stream(op, op->context->member_of[parcel->peer], parcel->header.channel, is_chunk);
+        find_stream(op, op->context->member_of[frame->peer], frame->header.channel, is_chunk);
     if (stream && is_chunk) {
-        list_remove(&parcel->in_queue);
-        list_append(&stream->arrived, &parcel->in_queue);
+        list_remove(&frame->in_queue);
+        list_append(&stream->arrived, &frame->in_queue);
     } else {
         if (stream)
-            stream->chunks = parcel->header.digest;
-        parcel_free(engine, parcel);
+            stream->chunks = frame->header.digest;
+        received_free(engine, frame);
     }
     op_schedule(engine, op);
 }
@@ -215,7 +215,7 @@ static Progress advance_step(Engine *engine, Op *op, int index)
     state->chunks++;
     for (int i = 0; i < step->input_count; i++)
         if (ports[i].peer != LOCAL) {
-            parcel_free(engine, next_chunk(&streams[i]));
+            received_free(engine, next_chunk(&streams[i]));
             acknowledge(engine, op, &ports[i], &streams[i], state);
         }
     if (state->done == state->bytes && finish_step(engine, op, index) == STEP_FAILED)

@@ -118,36 +118,36 @@ bool frames_relieve(Engine *engine)
     return moved;
 }
 
-static void give_back(Engine *engine, Parcel *parcel)
+static void give_back(Engine *engine, ReceivedFrame *frame)
 {
-    Link *link = engine->peers[parcel->peer].link;
-    link->release(link, parcel->peer, parcel->token);
-    list_remove(&parcel->in_borrowed);
-    parcel->token = 0;
+    Link *link = engine->peers[frame->peer].link;
+    link->release(link, frame->peer, frame->token);
+    list_remove(&frame->in_borrowed);
+    frame->token = 0;
 }
 
-static void move_to_heap(Engine *engine, Parcel *parcel)
+static void move_to_heap(Engine *engine, ReceivedFrame *frame)
 {
-    parcel->payload = memcpy(allocate(parcel->bytes), parcel->payload, parcel->bytes);
-    parcel->on_heap = true;
-    give_back(engine, parcel);
+    frame->payload = memcpy(allocate(frame->bytes), frame->payload, frame->bytes);
+    frame->on_heap = true;
+    give_back(engine, frame);
 }
 
-void parcel_free(Engine *engine, Parcel *parcel)
+void received_free(Engine *engine, ReceivedFrame *frame)
 {
-    if (parcel->token)
-        give_back(engine, parcel);
-    if (parcel->on_heap)
-        free((char *)parcel->payload);
-    list_remove(&parcel->in_queue);
-    keep_spare(&engine->spare_parcel, parcel);
+    if (frame->token)
+        give_back(engine, frame);
+    if (frame->on_heap)
+        free((char *)frame->payload);
+    list_remove(&frame->in_queue);
+    keep_spare(&engine->spare_frame, frame);
 }
 
-void parcels_free(Engine *engine, List *parcels)
+void received_free_all(Engine *engine, List *frames)
 {
-    Parcel *parcel;
-    LIST_EACH(parcel, parcels, Parcel, in_queue)
-        parcel_free(engine, parcel);
+    ReceivedFrame *frame;
+    LIST_EACH(frame, frames, ReceivedFrame, in_queue)
+        received_free(engine, frame);
 }
 
 /* After this the peer's link is not touched again. */
@@ -159,9 +159,9 @@ void frames_forget_peer(Engine *engine, int rank)
     LIST_EACH(queued, &peer->outbox, Queued, in_outbox)
         free(queued);
     list_init(&peer->outbox);
-    Parcel *parcel;
-    LIST_EACH(parcel, &peer->borrowed, Parcel, in_borrowed)
-        move_to_heap(engine, parcel);
+    ReceivedFrame *frame;
+    LIST_EACH(frame, &peer->borrowed, ReceivedFrame, in_borrowed)
+        move_to_heap(engine, frame);
     Op *op;
     LIST_EACH(op, &peer->blocked, Op, in_queue)
         op_schedule(engine, op);
@@ -171,93 +171,93 @@ void frames_forget_peer(Engine *engine, int rank)
 }
 
 /* Adds a fragment, or the frame that ends them, to the peer's assembly. True at the end. */
-static bool assemble(Engine *engine, Peer *peer, Parcel *parcel)
+static bool assemble(Engine *engine, Peer *peer, ReceivedFrame *frame)
 {
     if (!peer->assembly) {
-        peer->assembly = allocate(parcel->header.digest);
+        peer->assembly = allocate(frame->header.digest);
         peer->assembled = 0;
     }
-    memcpy(peer->assembly + peer->assembled, parcel->payload, parcel->bytes);
-    peer->assembled += parcel->bytes;
-    if (parcel->header.kind == FRAME_FRAGMENT) {
-        parcel_free(engine, parcel);
+    memcpy(peer->assembly + peer->assembled, frame->payload, frame->bytes);
+    peer->assembled += frame->bytes;
+    if (frame->header.kind == FRAME_FRAGMENT) {
+        received_free(engine, frame);
         return false;
     }
-    if (parcel->token)
-        give_back(engine, parcel);
-    parcel->payload = peer->assembly;
-    parcel->bytes = peer->assembled;
-    parcel->on_heap = true;
+    if (frame->token)
+        give_back(engine, frame);
+    frame->payload = peer->assembly;
+    frame->bytes = peer->assembled;
+    frame->on_heap = true;
     peer->assembly = NULL;
     return true;
 }
 
-static void dispatch(Engine *engine, Parcel *parcel)
+static void dispatch(Engine *engine, ReceivedFrame *frame)
 {
-    switch ((FrameKind)parcel->header.kind) {
-    case FRAME_OPEN:
+    switch ((FrameKind)frame->header.kind) {
+    case FRAME_HANDSHAKE:
     case FRAME_FAIL:
     case FRAME_CHUNK:
-    case FRAME_ACK: collective_frame(engine, parcel); break;
-    case FRAME_OFFER:
+    case FRAME_ACK: collective_frame(engine, frame); break;
+    case FRAME_RTS:
     case FRAME_PIECE:
-    case FRAME_RETRACT: receive_frame(engine, parcel); break;
-    case FRAME_ACCEPT:
-    case FRAME_CREDIT: send_frame(engine, parcel); break;
+    case FRAME_RETRACT: receive_frame(engine, frame); break;
+    case FRAME_CTS:
+    case FRAME_CREDIT: send_frame(engine, frame); break;
     case FRAME_LEAVING:
-    case FRAME_GOODBYE: context_frame(engine, parcel); break;
+    case FRAME_GOODBYE: context_frame(engine, frame); break;
     case FRAME_NOTICE:
-        list_append(&engine->notices, &parcel->in_queue);
+        list_append(&engine->notices, &frame->in_queue);
         mailbox_ring(engine->service);
         break;
     case FRAME_FRAGMENT: break; /* assembled before it gets here */
     }
 }
 
-static void accept_frame(Engine *engine, Link *link, const Frame *frame)
+static void accept_frame(Engine *engine, Link *link, const Frame *raw)
 {
-    Peer *peer = &engine->peers[frame->peer];
+    Peer *peer = &engine->peers[raw->peer];
     if (peer->lost) {
-        if (!frame->lost && frame->token)
-            link->release(link, frame->peer, frame->token);
+        if (!raw->lost && raw->token)
+            link->release(link, raw->peer, raw->token);
         return;
     }
-    if (frame->lost) {
-        frames_forget_peer(engine, frame->peer);
-        contexts_lose_peer(engine, frame->peer);
+    if (raw->lost) {
+        frames_forget_peer(engine, raw->peer);
+        contexts_lose_peer(engine, raw->peer);
         mailbox_ring(engine->service);
         return;
     }
 
-    Parcel *parcel = take_spare(&engine->spare_parcel, sizeof *parcel);
-    parcel->header.raw = frame->header;
-    parcel->peer = frame->peer;
-    parcel->bytes = frame->bytes;
-    parcel->token = frame->token;
-    parcel->on_heap = false;
-    list_init(&parcel->in_queue);
-    if (frame->token) {
-        parcel->payload = frame->payload;
-        list_append(&peer->borrowed, &parcel->in_borrowed);
+    ReceivedFrame *frame = take_spare(&engine->spare_frame, sizeof *frame);
+    frame->header.raw = raw->header;
+    frame->peer = raw->peer;
+    frame->bytes = raw->bytes;
+    frame->token = raw->token;
+    frame->on_heap = false;
+    list_init(&frame->in_queue);
+    if (raw->token) {
+        frame->payload = raw->payload;
+        list_append(&peer->borrowed, &frame->in_borrowed);
     } else {
-        parcel->payload = memcpy(parcel->small, frame->small, SMALL_PAYLOAD);
+        frame->payload = memcpy(frame->small, raw->small, SMALL_PAYLOAD);
     }
 
-    bool in_pieces = peer->assembly || parcel->header.kind == FRAME_FRAGMENT;
-    if (!in_pieces || assemble(engine, peer, parcel))
-        dispatch(engine, parcel);
+    bool in_pieces = peer->assembly || frame->header.kind == FRAME_FRAGMENT;
+    if (!in_pieces || assemble(engine, peer, frame))
+        dispatch(engine, frame);
     /* A link is always drained, so nothing that waits here can hold up what comes behind it. */
-    while (!list_empty(&peer->borrowed) && link->crowded(link, frame->peer))
-        move_to_heap(engine, CONTAINER(peer->borrowed.next, Parcel, in_borrowed));
+    while (!list_empty(&peer->borrowed) && link->crowded(link, raw->peer))
+        move_to_heap(engine, CONTAINER(peer->borrowed.next, ReceivedFrame, in_borrowed));
 }
 
 /* Stops early once `awaited` is finished: its caller is in a hurry. */
 bool frames_receive_from(Engine *engine, Link *link, const Op *awaited)
 {
-    Frame frame;
+    Frame raw;
     int taken = 0;
-    while (taken < FRAMES_PER_PASS && link->receive(link, &frame)) {
-        accept_frame(engine, link, &frame);
+    while (taken < FRAMES_PER_PASS && link->receive(link, &raw)) {
+        accept_frame(engine, link, &raw);
         taken++;
         if (awaited && op_state(awaited) == STATE_FINISHED)
             break;
@@ -290,12 +290,12 @@ char *engine_next_notice(Engine *engine, int *peer, size_t *bytes)
 {
     char *payload = NULL;
     engine_lock(engine);
-    Parcel *parcel = LIST_FIRST(&engine->notices, Parcel, in_queue);
-    if (parcel) {
-        *peer = parcel->peer;
-        *bytes = parcel->bytes;
-        payload = memcpy(allocate(parcel->bytes), parcel->payload, parcel->bytes);
-        parcel_free(engine, parcel);
+    ReceivedFrame *frame = LIST_FIRST(&engine->notices, ReceivedFrame, in_queue);
+    if (frame) {
+        *peer = frame->peer;
+        *bytes = frame->bytes;
+        payload = memcpy(allocate(frame->bytes), frame->payload, frame->bytes);
+        received_free(engine, frame);
     }
     engine_unlock(engine);
     return payload;

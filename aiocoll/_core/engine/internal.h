@@ -7,13 +7,13 @@
 
 typedef enum {
     /* Collectives. `key` finds the operation. */
-    FRAME_OPEN,  /* digest, clock, flags; with OPEN_ABANDONED also channel and aux, as in FAIL */
-    FRAME_FAIL,  /* channel: outcome; aux: culprit; clock: 0 for the sender's latest OPEN */
-    FRAME_CHUNK, /* clock, channel; digest: bytes in the whole stream; flags; aux: a ticket */
+    FRAME_HANDSHAKE, /* digest, clock, flags; if abandoned also channel and aux, as in FAIL */
+    FRAME_FAIL,  /* channel: outcome; aux: culprit; clock: 0 for the sender's latest handshake */
+    FRAME_CHUNK, /* clock, channel; digest: bytes in the whole stream; flags; aux: a loan's id */
     FRAME_ACK,   /* clock, channel; digest: chunks read so far */
     /* Messages. `aux` is the sender's number for the transfer. */
-    FRAME_OFFER, /* key: tag; digest: dtype; clock: bytes; flags: OFFER_INLINE */
-    FRAME_ACCEPT,
+    FRAME_RTS, /* key: tag; digest: dtype; clock: bytes; flags: RTS_EAGER */
+    FRAME_CTS,
     FRAME_PIECE,
     FRAME_RETRACT,
     FRAME_CREDIT, /* digest: bytes given back */
@@ -25,7 +25,7 @@ typedef enum {
     FRAME_FRAGMENT, /* digest: bytes in the payload that the next other frame completes */
 } FrameKind;
 
-enum { OPEN_DISAGREE = 1, OPEN_NO_PAYLOAD = 2, OPEN_ABANDONED = 4, OFFER_INLINE = 1 };
+enum { HANDSHAKE_DISAGREE = 1, HANDSHAKE_NO_PAYLOAD = 2, HANDSHAKE_ABANDONED = 4, RTS_EAGER = 1 };
 enum {
     CHUNK_LENT = 1,         /* the payload is a Reference into the sender's array */
     CHUNK_WANTS_ANSWER = 2, /* where the reader may write its result */
@@ -47,21 +47,21 @@ typedef union {
 typedef struct {
     Header header;
     int peer;
-    int distance; /* of an opening: how many ranks above this one its sender is */
+    int distance; /* of a handshake: how many ranks above this one its sender is */
     int64_t bytes;
     const char *payload;
     uintptr_t token;
     bool on_heap;
     List in_queue, in_borrowed;
     char small[SMALL_PAYLOAD];
-} Parcel;
+} ReceivedFrame;
 
 /* All that waits under one sequence number, name or tag. */
 typedef struct Entry {
     TableNode node;
     Context *context;
     List ops;   /* collectives in turn, or posted receives */
-    List early; /* openings, or messages */
+    List unexpected; /* handshakes, or messages */
     List in_context;
 } Entry;
 
@@ -101,7 +101,7 @@ typedef struct {
     int64_t credit, credit_owed;
     List outbox;   /* frames that found the link full */
     List blocked;  /* ops that did */
-    List borrowed; /* parcels, oldest first */
+    List borrowed; /* frames, oldest first */
     List in_congested;
     struct Queued *writing; /* between frame_begin and frame_end, if not straight into the link */
     char *assembly;
@@ -128,10 +128,10 @@ struct Engine {
     List closing;   /* contexts that have a closer */
     uint64_t clock, serial, messages_seen;
     uint32_t last_send_id;
-    int64_t riding_bytes;
+    int64_t inline_bytes;
     int transfers;
     int history_cursor, records_held;
-    void *spare_entry, *spare_parcel;
+    void *spare_entry, *spare_frame;
     char *scratch[2];
     const char **inputs; /* room for a pointer per rank */
     bool *inputs_partial;
@@ -161,8 +161,8 @@ bool frames_relieve(Engine *);
 bool frames_receive(Engine *, const Op *awaited);
 bool frames_receive_from(Engine *, Link *, const Op *awaited);
 void frames_forget_peer(Engine *, int peer);
-void parcel_free(Engine *, Parcel *);
-void parcels_free(Engine *, List *);
+void received_free(Engine *, ReceivedFrame *);
+void received_free_all(Engine *, List *);
 
 /* ops.c */
 Entry *entry_find(Engine *, uint64_t context, uint64_t key);
@@ -175,9 +175,9 @@ void op_finish(Engine *, Op *, Outcome, int culprit);
 void op_fail(Engine *, Op *, Outcome, int culprit); /* from any state, telling those concerned */
 void ops_expire(Engine *, int64_t now);
 
-/* agree.c */
+/* handshake.c */
 void collective_start(Engine *, Op *);
-void collective_frame(Engine *, Parcel *);
+void collective_frame(Engine *, ReceivedFrame *);
 void collective_abandon(Engine *, Op *, Outcome, int culprit);
 void collective_complete(Engine *, Op *);
 void collectives_review(Engine *, Entry *);
@@ -189,21 +189,21 @@ static inline int wrapped(const Context *context, int64_t member)
                       : member >= context->size ? member - context->size : member;
 }
 
-/* riding.c */
-int64_t riding_total(const Engine *, const Op *); /* for all ranks; -1 if it is too large to ride */
-int64_t riding_bytes(Engine *, const Op *, int ranks); /* of this rank and those above it */
-void riding_write(const Op *, char *to, int64_t bytes);
-void riding_finish(Engine *, Op *);
+/* inline.c */
+int64_t inline_total(const Engine *, const Op *); /* for all ranks; -1 if that is too much */
+int64_t inline_bytes(Engine *, const Op *, int ranks); /* of this rank and those above it */
+void inline_write(const Op *, char *to, int64_t bytes);
+void inline_finish(Engine *, Op *);
 
 /* execute.c */
 void run_start(Engine *, Op *);
-void run_frame(Engine *, Op *, Parcel *);
+void run_frame(Engine *, Op *, ReceivedFrame *);
 void run_advance(Engine *, Op *);
 void run_free(Engine *, Op *);
 
 /* sends.c */
 void send_start(Engine *, Op *);
-void send_frame(Engine *, Parcel *);
+void send_frame(Engine *, ReceivedFrame *);
 void send_advance(Engine *, Op *);
 void send_fail(Engine *, Op *, Outcome, int culprit);
 void sends_review(Engine *, Context *);
@@ -211,7 +211,7 @@ int64_t eager_cost(int64_t bytes);
 
 /* receives.c */
 void receive_start(Engine *, Op *);
-void receive_frame(Engine *, Parcel *);
+void receive_frame(Engine *, ReceivedFrame *);
 bool receive_fail(Engine *, Op *, Outcome, int culprit);
 void receives_review(Engine *, Context *);
 void receives_withdraw_unmatched(Engine *, Context *);
@@ -221,7 +221,7 @@ void messages_drop(Engine *, Entry *);
 /* contexts.c */
 Context *context_require(Engine *, uint64_t id);
 void context_close(Engine *, Op *);
-void context_frame(Engine *, Parcel *);
+void context_frame(Engine *, ReceivedFrame *);
 void contexts_lose_peer(Engine *, int peer);
 bool contexts_advance_closing(Engine *);
 void contexts_free(Engine *);

@@ -15,11 +15,11 @@
     } while (0)
 
 #define COMBINE_ALL(type, expression, copies)                                                  \
-    INDEPENDENT for (int64_t i = 0; i < lane; i++) {                                           \
+    INDEPENDENT for (int64_t i = 0; i < stripe; i++) {                                           \
         COMBINE_AT(i, type, expression, copies);                                               \
-        COMBINE_AT(i + lane, type, expression, copies);                                        \
+        COMBINE_AT(i + stripe, type, expression, copies);                                        \
     }                                                                                          \
-    INDEPENDENT for (int64_t i = 2 * lane; i < count; i++)                                     \
+    INDEPENDENT for (int64_t i = 2 * stripe; i < count; i++)                                     \
         COMBINE_AT(i, type, expression, copies);
 
 #define COMBINE_AS(name, type, storage, expression)                                            \
@@ -27,7 +27,7 @@
                                    char *out, char *copy)                                      \
     {                                                                                          \
         typedef type Item storage;                                                             \
-        int64_t count = bytes / sizeof(Item), lane = lane_bytes(bytes, 2) / sizeof(Item);      \
+        int64_t count = bytes / sizeof(Item), stripe = stripe_bytes(bytes, 2) / sizeof(Item);      \
         if (copy) {                                                                            \
             COMBINE_ALL(type, expression, true)                                                \
         } else {                                                                               \

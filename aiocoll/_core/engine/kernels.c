@@ -34,12 +34,12 @@ typedef struct {
     void (*copy)(char *to, const char *from, int64_t bytes);
 } Kernels;
 
-/* A long run is cut into lanes that advance together: the processor fetches ahead in each, which
+/* A long run is cut into stripes that advance together: the processor fetches ahead in each, which
    keeps more lines on their way from memory or another core. One line is left out, so that the
-   lanes of a round size do not compete for the same cache sets. */
-static inline int64_t lane_bytes(int64_t bytes, int lanes)
+   stripes of a round size do not compete for the same cache sets. */
+static inline int64_t stripe_bytes(int64_t bytes, int stripes)
 {
-    return bytes <= 2 * TILE_BYTES ? 0 : (bytes - CACHE_LINE) / lanes / CACHE_LINE * CACHE_LINE;
+    return bytes <= 2 * TILE_BYTES ? 0 : (bytes - CACHE_LINE) / stripes / CACHE_LINE * CACHE_LINE;
 }
 
 static inline float float_from_bits(uint32_t bits)
@@ -137,12 +137,12 @@ __attribute__((target("avx2")))
 static void copy_avx2(char *to, const char *from, int64_t bytes)
 {
     int64_t last = bytes - CACHE_LINE, second = CACHE_LINE - (uintptr_t)to % CACHE_LINE;
-    int64_t lane = lane_bytes(bytes - second, 4);
+    int64_t stripe = stripe_bytes(bytes - second, 4);
     copy_line(to, from);
-    for (int64_t at = second; at < second + lane; at += CACHE_LINE)
+    for (int64_t at = second; at < second + stripe; at += CACHE_LINE)
         for (int i = 0; i < 4; i++)
-            copy_line(to + at + i * lane, from + at + i * lane);
-    for (int64_t at = second + 4 * lane; at < last; at += CACHE_LINE)
+            copy_line(to + at + i * stripe, from + at + i * stripe);
+    for (int64_t at = second + 4 * stripe; at < last; at += CACHE_LINE)
         copy_line(to + at, from + at);
     copy_line(to + last, from + last);
 }
@@ -161,11 +161,11 @@ static void stream_avx2(char *to, const char *from, int64_t bytes)
 {
     int64_t last = bytes - CACHE_LINE, at = CACHE_LINE - (uintptr_t)to % CACHE_LINE;
     memcpy(to, from, at);
-    int64_t lane = lane_bytes(bytes - at, 4);
-    for (int64_t end = at + lane; at < end; at += CACHE_LINE)
+    int64_t stripe = stripe_bytes(bytes - at, 4);
+    for (int64_t end = at + stripe; at < end; at += CACHE_LINE)
         for (int i = 0; i < 4; i++)
-            stream_line(to + at + i * lane, from + at + i * lane);
-    for (at += 3 * lane; at <= last; at += CACHE_LINE)
+            stream_line(to + at + i * stripe, from + at + i * stripe);
+    for (at += 3 * stripe; at <= last; at += CACHE_LINE)
         stream_line(to + at, from + at);
     memcpy(to + at, from + at, bytes - at);
     _mm_sfence(); /* such stores are not otherwise ordered before the frame that tells of them */

@@ -57,10 +57,10 @@ Watch *mailbox_collect(Mailbox *mailbox)
     return oldest_first;
 }
 
-Watch *watch_new(Mailbox *mailbox, uint64_t ticket, bool when_matched)
+Watch *watch_new(Mailbox *mailbox, uint64_t watch_id, bool when_matched)
 {
     Watch *watch = allocate(sizeof *watch);
-    *watch = (Watch){.mailbox = mailbox, .ticket = ticket, .when_matched = when_matched};
+    *watch = (Watch){.mailbox = mailbox, .watch_id = watch_id, .when_matched = when_matched};
     atomic_fetch_add(&mailbox->references, 1);
     return watch;
 }

@@ -9,7 +9,7 @@ typedef struct Mailbox Mailbox;
 typedef struct Watch {
     struct Watch *next;
     Mailbox *mailbox;
-    uint64_t ticket;
+    uint64_t watch_id;
     bool when_matched; /* post as soon as there is data to move, not only at the end */
 } Watch;
 
@@ -22,6 +22,6 @@ bool mailbox_sleep(Mailbox *, int64_t nanoseconds);
 /* All posted watches, oldest first. The caller frees each. */
 Watch *mailbox_collect(Mailbox *);
 
-Watch *watch_new(Mailbox *, uint64_t ticket, bool when_matched);
+Watch *watch_new(Mailbox *, uint64_t watch_id, bool when_matched);
 void watch_post(Watch *);
 void watch_discard(Watch *);

@@ -13,7 +13,7 @@ Entry *entry_require(Engine *engine, Context *context, uint64_t key)
         entry = take_spare(&engine->spare_entry, sizeof *entry);
         entry->context = context;
         list_init(&entry->ops);
-        list_init(&entry->early);
+        list_init(&entry->unexpected);
         list_append(&context->entries, &entry->in_context);
         table_insert(&engine->entries, &entry->node, context->node.key, key);
     }
@@ -22,7 +22,7 @@ Entry *entry_require(Engine *engine, Context *context, uint64_t key)
 
 void entry_tidy(Engine *engine, Entry *entry)
 {
-    if (list_empty(&entry->ops) && list_empty(&entry->early)) {
+    if (list_empty(&entry->ops) && list_empty(&entry->unexpected)) {
         table_remove(&engine->entries, &entry->node);
         list_remove(&entry->in_context);
         keep_spare(&engine->spare_entry, entry);
@@ -44,7 +44,7 @@ Op *op_new(OpKind kind, Context *context, int64_t started)
     op->plan = NULL;
     op->element = ELEMENT_OPAQUE;
     op->reduction = REDUCE_SUM;
-    op->view_count = op->verb = op->name_bytes = op->turn = 0;
+    op->view_count = op->op_type = op->name_bytes = op->turn = 0;
     op->owner = NULL;
     op->outcome = OUTCOME_SUCCESS;
     atomic_init(&op->state, STATE_PENDING);
@@ -99,7 +99,7 @@ static void record_start(Engine *engine, Op *op)
     record->count = op->count;
     record->started = op->started;
     record->peer = op->peer;
-    record->verb = op->verb;
+    record->op_type = op->op_type;
     record->state = STATE_PENDING;
     record->name_bytes = smaller(op->name_bytes, LABEL_BYTES);
     if (op->name_bytes)
@@ -266,12 +266,12 @@ void ops_expire(Engine *engine, int64_t now)
     free(overdue);
 }
 
-bool engine_watch(Engine *engine, Op *op, Mailbox *mailbox, uint64_t ticket, bool when_matched)
+bool engine_watch(Engine *engine, Op *op, Mailbox *mailbox, uint64_t watch_id, bool when_matched)
 {
     engine_lock(engine);
     bool unfinished = op_state(op) != STATE_FINISHED;
     if (unfinished) {
-        Watch *watch = watch_new(mailbox, ticket, when_matched);
+        Watch *watch = watch_new(mailbox, watch_id, when_matched);
         watch->next = op->watches;
         op->watches = watch;
     }
@@ -279,11 +279,11 @@ bool engine_watch(Engine *engine, Op *op, Mailbox *mailbox, uint64_t ticket, boo
     return unfinished;
 }
 
-void engine_unwatch(Engine *engine, Op *op, uint64_t ticket)
+void engine_unwatch(Engine *engine, Op *op, uint64_t watch_id)
 {
     engine_lock(engine);
     for (Watch **slot = &op->watches; *slot; slot = &(*slot)->next)
-        if ((*slot)->ticket == ticket) {
+        if ((*slot)->watch_id == watch_id) {
             Watch *watch = *slot;
             *slot = watch->next;
             watch_discard(watch);

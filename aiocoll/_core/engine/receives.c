@@ -14,7 +14,7 @@ typedef struct Message {
     bool accepted, complete;
     int64_t credit; /* owed to the sender once it is matched or dropped */
     /* The payload is in the first of these that is set. */
-    Parcel *parcel;
+    ReceivedFrame *frame;
     char *heap;
     Op *receiver;
 } Message;
@@ -45,8 +45,8 @@ static void message_free(Engine *engine, Message *message)
         return_credit(engine, message);
     if (message->receiver)
         message->receiver->receive.message = NULL;
-    if (message->parcel)
-        parcel_free(engine, message->parcel);
+    if (message->frame)
+        received_free(engine, message->frame);
     stop_arriving(engine, message);
     list_remove(&message->in_entry);
     free(message->heap);
@@ -71,7 +71,7 @@ static void unpost(Op *op)
 
 static void finish_with_message(Engine *engine, Op *op, const Message *message)
 {
-    const char *payload = message->parcel ? message->parcel->payload : message->heap;
+    const char *payload = message->frame ? message->frame->payload : message->heap;
     if (payload && !op->views->unsized)
         view_write(op->views, 0, message->bytes, payload);
     op_finish(engine, op, OUTCOME_SUCCESS, ANY_RANK);
@@ -89,7 +89,7 @@ static bool match(Engine *engine, Op *op, Message *message)
         op_finish(engine, op, OUTCOME_MISMATCH, op->peer);
         return false;
     }
-    if (view->unsized && !message->parcel && !message->heap
+    if (view->unsized && !message->frame && !message->heap
         && !(message->heap = allocate_payload(message->bytes))) {
         op_finish(engine, op, OUTCOME_NO_MEMORY, op->context->rank);
         return false;
@@ -109,7 +109,7 @@ static bool match(Engine *engine, Op *op, Message *message)
     if (!message->accepted) {
         message->accepted = true;
         frame_send(engine, message->peer,
-                   &(Header){.kind = FRAME_ACCEPT, .aux = message->by_id.key});
+                   &(Header){.kind = FRAME_CTS, .aux = message->by_id.key});
     }
     return true;
 }
@@ -124,9 +124,9 @@ static void present(Engine *engine, Message *message)
             entry_tidy(engine, entry);
             return;
         }
-    List *position = &entry->early;
+    List *position = &entry->unexpected;
     if (message->order != engine->messages_seen)
-        for (position = position->next; position != &entry->early; position = position->next)
+        for (position = position->next; position != &entry->unexpected; position = position->next)
             if (CONTAINER(position, Message, in_entry)->order > message->order)
                 break;
     list_insert_before(position, &message->in_entry);
@@ -180,7 +180,7 @@ static void post(Engine *engine, Op *op)
     Entry *entry = op->entry = entry_require(engine, context, op->key);
     list_append(&entry->ops, &op->in_entry);
     Message *message, *found = NULL;
-    LIST_EACH(message, &entry->early, Message, in_entry)
+    LIST_EACH(message, &entry->unexpected, Message, in_entry)
         if (wants(op, message)) {
             found = message;
             break;
@@ -249,24 +249,24 @@ void arrivals_cancel(Engine *engine, Context *context, int peer)
     }
 }
 
-static void accept_offer(Engine *engine, Parcel *parcel)
+static void accept_rts(Engine *engine, ReceivedFrame *frame)
 {
-    const Header *header = &parcel->header;
+    const Header *header = &frame->header;
     Context *context = context_require(engine, header->context);
     Message *message = allocate(sizeof *message);
-    *message = (Message){.context = context, .peer = parcel->peer, .key = header->key,
+    *message = (Message){.context = context, .peer = frame->peer, .key = header->key,
                          .dtype = header->digest, .bytes = header->clock,
                          .order = ++engine->messages_seen};
     list_init(&message->in_entry);
     list_init(&message->in_arrivals);
-    if (header->flags & OFFER_INLINE) {
-        message->parcel = parcel;
+    if (header->flags & RTS_EAGER) {
+        message->frame = frame;
         message->complete = true;
         message->credit = eager_cost(message->bytes);
     } else {
-        table_insert(&engine->arrivals, &message->by_id, parcel->peer, header->aux);
+        table_insert(&engine->arrivals, &message->by_id, frame->peer, header->aux);
         list_append(&context->arrivals, &message->in_arrivals);
-        parcel_free(engine, parcel);
+        received_free(engine, frame);
     }
     if (context->phase <= CONTEXT_OPEN)
         present(engine, message);
@@ -274,7 +274,7 @@ static void accept_offer(Engine *engine, Parcel *parcel)
         message_free(engine, message);
 }
 
-static void accept_piece(Engine *engine, Message *message, const Parcel *piece)
+static void accept_piece(Engine *engine, Message *message, const ReceivedFrame *piece)
 {
     const View *view = message->heap ? NULL : message->receiver->views;
     if (view && view->scattered)
@@ -291,24 +291,24 @@ static void accept_piece(Engine *engine, Message *message, const Parcel *piece)
         finish_with_message(engine, message->receiver, message);
 }
 
-void receive_frame(Engine *engine, Parcel *parcel)
+void receive_frame(Engine *engine, ReceivedFrame *frame)
 {
-    if (parcel->header.kind == FRAME_OFFER) {
-        accept_offer(engine, parcel);
+    if (frame->header.kind == FRAME_RTS) {
+        accept_rts(engine, frame);
         return;
     }
-    Message *message = (Message *)table_find(&engine->arrivals, parcel->peer, parcel->header.aux);
-    if (message && parcel->header.kind == FRAME_PIECE)
-        accept_piece(engine, message, parcel);
+    Message *message = (Message *)table_find(&engine->arrivals, frame->peer, frame->header.aux);
+    if (message && frame->header.kind == FRAME_PIECE)
+        accept_piece(engine, message, frame);
     else if (message)
         cancel_arrival(engine, message);
-    parcel_free(engine, parcel);
+    received_free(engine, frame);
 }
 
 /* Copies what has arrived out of the receiver's array. The rest will follow it. */
 static bool save_payload(Message *message)
 {
-    if (message->parcel || message->heap)
+    if (message->frame || message->heap)
         return true;
     if (!(message->heap = allocate_payload(message->bytes)))
         return false;
@@ -358,7 +358,7 @@ void receives_withdraw_unmatched(Engine *engine, Context *context)
 void messages_drop(Engine *engine, Entry *entry)
 {
     Message *message;
-    LIST_EACH(message, &entry->early, Message, in_entry)
+    LIST_EACH(message, &entry->unexpected, Message, in_entry)
         message_free(engine, message);
     entry_tidy(engine, entry);
 }
@@ -395,7 +395,7 @@ bool engine_consume(Engine *engine, Op *op)
         view->bytes = message->bytes;
         message->heap = NULL;
     } else if (message && view->unsized && (consumed = view_allocate(view, message->bytes))) {
-        view_write(view, 0, message->bytes, message->parcel->payload);
+        view_write(view, 0, message->bytes, message->frame->payload);
     }
     if (message && consumed)
         message_free(engine, message);

@@ -21,7 +21,7 @@ typedef struct {
     pid_t owner;
     atomic_bool freed;
     atomic_uint serials;
-    _Atomic uint64_t seats[REGION_SEATS]; /* the processes that have mapped it */
+    _Atomic uint64_t mappers[REGION_MAPPERS]; /* the processes that have mapped it */
     _Atomic uint64_t leases[LEASES];      /* a serial, above a count of visitors; 0 if free */
 } Header;
 
@@ -107,11 +107,11 @@ Region *region_new(int file, int64_t bytes, uint64_t id)
 
 char *region_data(const Region *region) { return region->data; }
 
-int region_seats_taken(const Region *region)
+int region_mapper_count(const Region *region)
 {
     int taken = 0;
-    for (int seat = 0; seat < REGION_SEATS; seat++)
-        taken += region->header->seats[seat] != 0;
+    for (int local_rank = 0; local_rank < REGION_MAPPERS; local_rank++)
+        taken += region->header->mappers[local_rank] != 0;
     return taken;
 }
 
@@ -129,10 +129,10 @@ void region_free(Region *region)
     free(region);
 }
 
-bool region_join(int file, uint64_t id, int seat, uint64_t process)
+bool region_join(int file, uint64_t id, int local_rank, uint64_t process)
 {
     struct stat status;
-    if (fstat(file, &status) || status.st_size < header_bytes || seat >= REGION_SEATS)
+    if (fstat(file, &status) || status.st_size < header_bytes || local_rank >= REGION_MAPPERS)
         return false;
     Header *header = map(file, status.st_size);
     if (header && header->id != id)
@@ -145,7 +145,7 @@ bool region_join(int file, uint64_t id, int seat, uint64_t process)
         table_insert(&mappings, &mapping->node, 0, id);
         list_append(&all_mappings, &mapping->in_all);
         unlock();
-        header->seats[seat] = process;
+        header->mappers[local_rank] = process;
         return true;
     }
     return false;
@@ -190,15 +190,15 @@ void loan_open(Loan *loan, char *data, int64_t bytes)
         uint64_t vacant = 0;
         if (atomic_compare_exchange_strong(&region->header->leases[index], &vacant, serial << 32)) {
             loan->region = region;
-            loan->ticket = index << SERIAL_BITS | serial;
+            loan->id = index << SERIAL_BITS | serial;
         }
     }
 }
 
 bool loan_reaches(const Loan *loan, uint64_t process)
 {
-    for (int seat = 0; loan->region && seat < REGION_SEATS; seat++)
-        if (loan->region->header->seats[seat] == process)
+    for (int local_rank = 0; loan->region && local_rank < REGION_MAPPERS; local_rank++)
+        if (loan->region->header->mappers[local_rank] == process)
             return true;
     return false;
 }
@@ -223,7 +223,7 @@ void loan_close(Loan *loan)
 {
     if (!loan->region)
         return;
-    _Atomic uint64_t *lease = &loan->region->header->leases[loan->ticket >> SERIAL_BITS];
+    _Atomic uint64_t *lease = &loan->region->header->leases[loan->id >> SERIAL_BITS];
     /* No serial has this bit. It bars new visitors, and keeps the lease taken. */
     uint64_t barred = UINT64_C(1) << 63;
     if (atomic_fetch_or(lease, barred) & VISITORS)
@@ -235,7 +235,7 @@ void loan_close(Loan *loan)
     *lease = 0;
 }
 
-char *visit_begin(Visit *visit, Reference reference, uint32_t ticket)
+char *visit_begin(Visit *visit, Reference reference, uint32_t loan_id)
 {
     lock();
     Mapping *mapping = (Mapping *)table_find(&mappings, 0, reference.region);
@@ -245,8 +245,8 @@ char *visit_begin(Visit *visit, Reference reference, uint32_t ticket)
     visit->mapping = NULL;
     if (!mapping)
         return NULL;
-    visit->lease = &mapping->header->leases[ticket >> SERIAL_BITS];
-    uint64_t serial = ticket & ((1 << SERIAL_BITS) - 1), word = *visit->lease;
+    visit->lease = &mapping->header->leases[loan_id >> SERIAL_BITS];
+    uint64_t serial = loan_id & ((1 << SERIAL_BITS) - 1), word = *visit->lease;
     while (word >> 32 == serial)
         if (atomic_compare_exchange_weak(visit->lease, &word, word + 1)) {
             visit->mapping = mapping;

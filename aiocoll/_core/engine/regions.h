@@ -8,27 +8,27 @@
 #include "base.h"
 
 #define REGION_HEADER_BYTES 8192
-#define REGION_SEATS 256
+#define REGION_MAPPERS 256
 
 typedef struct Region Region;
 
 /* Maps a memory file that has room for the header and `bytes`. NULL, with errno, on failure. */
 Region *region_new(int file, int64_t bytes, uint64_t id);
 char *region_data(const Region *);
-int region_seats_taken(const Region *);
+int region_mapper_count(const Region *);
 void region_free(Region *);
 
 /* Maps another rank's region, and signs this process in. False if the file is not that region. */
-bool region_join(int file, uint64_t id, int seat, uint64_t process);
+bool region_join(int file, uint64_t id, int local_rank, uint64_t process);
 void regions_forget_the_freed(void);
 
 typedef struct {
     Region *region; /* NULL: there is no loan */
-    uint32_t ticket;
+    uint32_t id;
     char *low, *high; /* whole pages, which nothing else has a right to write */
 } Loan;
 
-/* What a peer is sent in place of a chunk, together with the loan's ticket. */
+/* What a peer is sent in place of a chunk, together with the loan's id. */
 typedef struct {
     uint64_t region;
     int64_t offset;
@@ -45,5 +45,5 @@ typedef struct {
 } Visit;
 
 /* The address of what was lent; or NULL if the loan is over, because its operation has failed. */
-char *visit_begin(Visit *, Reference, uint32_t ticket);
+char *visit_begin(Visit *, Reference, uint32_t loan_id);
 void visit_end(Visit *);

@@ -48,9 +48,9 @@ static inline View *view_at(const Op *op, int index)
     return index == SCRATCH ? &op->collective.run->scratch : &op->views[index];
 }
 
-static inline Parcel *next_chunk(const PortState *stream)
+static inline ReceivedFrame *next_chunk(const PortState *stream)
 {
-    return CONTAINER(stream->arrived.next, Parcel, in_queue);
+    return CONTAINER(stream->arrived.next, ReceivedFrame, in_queue);
 }
 
 static inline const char *readable(const View *view, int64_t offset, int64_t bytes, char *scratch)

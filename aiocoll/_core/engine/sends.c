@@ -1,5 +1,5 @@
-/* Sends. A small one travels with its offer, against credit. Any other stays in its arrays until
-   the receiver accepts the offer. */
+/* Sends. A small one is eager: it travels with its RTS, against credit. Any other stays in
+   its arrays until the receiver answers the RTS with a CTS. */
 #include "internal.h"
 
 /* Counts bookkeeping too, so that empty messages are not free. */
@@ -27,23 +27,23 @@ void send_start(Engine *engine, Op *op)
     int64_t bytes = op->views->bytes;
     op->send.sent = 0;
 
-    Header offer = {.kind = FRAME_OFFER, .context = op->context->node.key, .key = op->key,
+    Header rts = {.kind = FRAME_RTS, .context = op->context->node.key, .key = op->key,
                     .digest = op->dtype, .clock = bytes};
     if (bytes <= engine->settings.eager_bytes && eager_cost(bytes) <= peer->credit
         && !op->waits_for_receive) {
         peer->credit -= eager_cost(bytes);
-        offer.flags = OFFER_INLINE;
+        rts.flags = RTS_EAGER;
         read_next(op, frame_begin(engine, rank, bytes), bytes);
-        frame_end(engine, rank, &offer, bytes);
+        frame_end(engine, rank, &rts, bytes);
         op_matched(engine, op);
         op_finish(engine, op, OUTCOME_SUCCESS, ANY_RANK);
         return;
     }
     do
-        offer.aux = ++engine->last_send_id;
-    while (table_find(&engine->sends, 0, offer.aux));
-    table_insert(&engine->sends, &op->send.by_id, 0, offer.aux);
-    frame_send(engine, rank, &offer);
+        rts.aux = ++engine->last_send_id;
+    while (table_find(&engine->sends, 0, rts.aux));
+    table_insert(&engine->sends, &op->send.by_id, 0, rts.aux);
+    frame_send(engine, rank, &rts);
 }
 
 static void end_send(Engine *engine, Op *op, Outcome outcome, int culprit)
@@ -82,12 +82,12 @@ void send_advance(Engine *engine, Op *op)
         op_schedule(engine, op);
 }
 
-void send_frame(Engine *engine, Parcel *parcel)
+void send_frame(Engine *engine, ReceivedFrame *frame)
 {
-    if (parcel->header.kind == FRAME_CREDIT) {
-        engine->peers[parcel->peer].credit += parcel->header.digest;
+    if (frame->header.kind == FRAME_CREDIT) {
+        engine->peers[frame->peer].credit += frame->header.digest;
     } else {
-        TableNode *node = table_find(&engine->sends, 0, parcel->header.aux);
+        TableNode *node = table_find(&engine->sends, 0, frame->header.aux);
         if (node) { /* or else it has timed out */
             Op *op = CONTAINER(node, Op, send.by_id);
             op_matched(engine, op);
@@ -95,7 +95,7 @@ void send_frame(Engine *engine, Parcel *parcel)
             op_schedule(engine, op);
         }
     }
-    parcel_free(engine, parcel);
+    received_free(engine, frame);
 }
 
 /* A leaving rank finishes the transfers that it has accepted, and accepts no more. */

@@ -1,17 +1,17 @@
-/* The opening exchange, with which every collective begins.
+/* The handshake, with which every collective begins.
 
    In rounds of growing stride each rank tells `radix - 1` ranks below it all that it has heard
    from the ranks above it (Bruck's all-gather). The pattern depends on membership alone, so ranks
    that disagree still meet, and all reach one verdict.
 
-   A collective that fails before its verdict stays behind as a ghost: it has no arrays, but still
-   takes its turn and passes the failure on. That keeps late ranks, and later uses of its name, in
-   step. */
+   A collective that fails before its verdict stays behind as a tombstone: it has no arrays, but
+   still takes its turn and passes the failure on. That keeps late ranks, and later uses of its
+   name, in step. */
 #include "internal.h"
 
-/* Riding payloads of this rank's unfinished collectives. No collective finishes before every
+/* Inline payloads of this rank's unfinished collectives. No collective finishes before every
    member has called it, so this also bounds what slower peers must hold. */
-#define RIDING_ALLOWANCE(engine) (64 * (engine)->settings.ride_bytes)
+#define INLINE_BUDGET(engine) (64 * (engine)->settings.inline_bytes)
 
 static inline int64_t round_end(const Op *op)
 {
@@ -27,12 +27,12 @@ static inline int64_t next_distance(const Context *context, int64_t distance, in
     return distance;
 }
 
-static Parcel *opening_at(const Op *op, int64_t distance)
+static ReceivedFrame *handshake_at(const Op *op, int64_t distance)
 {
-    Parcel *parcel;
-    LIST_EACH(parcel, &op->collective.openings, Parcel, in_queue)
-        if (parcel->distance == distance)
-            return parcel;
+    ReceivedFrame *frame;
+    LIST_EACH(frame, &op->collective.handshakes, ReceivedFrame, in_queue)
+        if (frame->distance == distance)
+            return frame;
     return NULL;
 }
 
@@ -61,19 +61,19 @@ static void send_round(Engine *engine, Op *op)
 {
     Context *context = op->context;
     int64_t stride = op->collective.stride;
-    Header header = header_for(op, FRAME_OPEN);
+    Header header = header_for(op, FRAME_HANDSHAKE);
     for (int64_t distance = stride; distance < round_end(op); distance += stride) {
         int member = wrapped(context, context->rank - distance);
         if (presence_of(context, member) >= LEFT)
             continue;
         int64_t ranks = smaller(stride, context->size - distance);
-        int64_t bytes = carries_payload(op) ? riding_bytes(engine, op, ranks) : 0;
+        int64_t bytes = carries_payload(op) ? inline_bytes(engine, op, ranks) : 0;
         char *payload = frame_begin(engine, context->members[member], bytes);
         if (bytes)
-            riding_write(op, payload, bytes);
+            inline_write(op, payload, bytes);
         frame_end(engine, context->members[member], &header, bytes);
     }
-    op->collective.opened_cleanly |= !op->collective.ghost;
+    op->collective.began_cleanly |= !op->collective.tombstone;
 }
 
 static void tell_all_of_failure(Engine *engine, const Op *op)
@@ -85,7 +85,7 @@ static void tell_all_of_failure(Engine *engine, const Op *op)
             frame_send(engine, context->members[member], &header);
 }
 
-static void take_back_openings(Engine *engine, const Op *op)
+static void take_back_handshakes(Engine *engine, const Op *op)
 {
     Context *context = op->context;
     Header header = header_for(op, FRAME_FAIL);
@@ -98,17 +98,17 @@ static void take_back_openings(Engine *engine, const Op *op)
     }
 }
 
-static void stop_riding(Engine *engine, Op *op)
+static void release_inline_budget(Engine *engine, Op *op)
 {
-    engine->riding_bytes -= op->collective.riding_bytes;
-    op->collective.riding_bytes = 0;
+    engine->inline_bytes -= op->collective.inline_bytes;
+    op->collective.inline_bytes = 0;
 }
 
 static void leave_entry(Engine *engine, Op *op)
 {
-    stop_riding(engine, op);
-    parcels_free(engine, &op->collective.openings);
-    parcels_free(engine, &op->collective.chunks);
+    release_inline_budget(engine, op);
+    received_free_all(engine, &op->collective.handshakes);
+    received_free_all(engine, &op->collective.chunks);
     if (op->collective.run)
         run_free(engine, op);
     list_remove(&op->in_entry);
@@ -120,62 +120,63 @@ static void note_failure(Op *op, Outcome outcome, int culprit)
     bool timed_out = outcome == OUTCOME_TIMEOUT || outcome == OUTCOME_TOO_LATE;
     if (outcome == OUTCOME_BROKEN || (timed_out && !(op->key & NAMED_KEY)))
         op->context->broken = true;
-    op->collective.flags |= OPEN_ABANDONED;
+    op->collective.flags |= HANDSHAKE_ABANDONED;
     op->collective.reason = timed_out                   ? OUTCOME_TIMEOUT
                             : outcome == OUTCOME_CLOSED ? OUTCOME_PEER_GONE
                                                         : outcome;
     op->collective.blamed = outcome == OUTCOME_CLOSED ? op->context->rank : culprit;
 }
 
-static void become_ghost(Engine *engine, Op *op, Outcome outcome, int culprit)
+static void become_tombstone(Engine *engine, Op *op, Outcome outcome, int culprit)
 {
     note_failure(op, outcome, culprit);
     /* An aborting rank says so in its goodbye, which also says why. */
-    if (op->collective.opened_cleanly && outcome != OUTCOME_CLOSED)
-        take_back_openings(engine, op);
-    stop_riding(engine, op);
+    if (op->collective.began_cleanly && outcome != OUTCOME_CLOSED)
+        take_back_handshakes(engine, op);
+    release_inline_budget(engine, op);
     for (List *node = op->in_entry.previous; node != &op->entry->ops; node = node->previous)
         op->turn++;
-    op->collective.ghost = true;
+    op->collective.tombstone = true;
     atomic_fetch_add(&op->references, 1);
     op_finish(engine, op, outcome, culprit);
 }
 
-static void hear(Engine *engine, Op *op, Parcel *parcel, bool was_waiting)
+static void hear(Engine *engine, Op *op, ReceivedFrame *frame, bool was_waiting)
 {
-    const Header *header = &parcel->header;
-    List *position = &op->collective.openings;
-    while (position->previous != &op->collective.openings
-           && CONTAINER(position->previous, Parcel, in_queue)->distance > parcel->distance)
+    const Header *header = &frame->header;
+    List *position = &op->collective.handshakes;
+    while (position->previous != &op->collective.handshakes
+           && CONTAINER(position->previous, ReceivedFrame, in_queue)->distance > frame->distance)
         position = position->previous;
-    list_remove(&parcel->in_queue);
-    list_insert_before(position, &parcel->in_queue);
+    list_remove(&frame->in_queue);
+    list_insert_before(position, &frame->in_queue);
 
     if (header->clock > op->clock)
         op->clock = header->clock;
-    op->collective.flags |= header->flags & (OPEN_DISAGREE | OPEN_NO_PAYLOAD);
+    op->collective.flags |= header->flags & (HANDSHAKE_DISAGREE | HANDSHAKE_NO_PAYLOAD);
     if (header->digest != op->digest)
-        op->collective.flags |= OPEN_DISAGREE;
-    if (header->flags & OPEN_ABANDONED && !op->collective.ghost) {
+        op->collective.flags |= HANDSHAKE_DISAGREE;
+    if (header->flags & HANDSHAKE_ABANDONED && !op->collective.tombstone) {
         bool late = header->channel == OUTCOME_TIMEOUT && !was_waiting;
-        become_ghost(engine, op, late ? OUTCOME_TOO_LATE : (Outcome)header->channel, header->aux);
+        Outcome outcome = late ? OUTCOME_TOO_LATE : (Outcome)header->channel;
+        become_tombstone(engine, op, outcome, header->aux);
     }
 }
 
-/* Whether every opening of the current round is here, or never will be. */
+/* Whether every handshake of the current round is here, or never will be. */
 static bool round_complete(Engine *engine, Op *op)
 {
     Context *context = op->context;
     int64_t stride = op->collective.stride;
     bool complete = true;
     for (int64_t distance = stride; distance < round_end(op); distance += stride) {
-        if (opening_at(op, distance))
+        if (handshake_at(op, distance))
             continue;
         int member = wrapped(context, context->rank + distance);
         if (presence_of(context, member) < LEFT)
             complete = false;
-        else if (!op->collective.ghost)
-            become_ghost(engine, op, OUTCOME_PEER_GONE, member);
+        else if (!op->collective.tombstone)
+            become_tombstone(engine, op, OUTCOME_PEER_GONE, member);
     }
     return complete;
 }
@@ -187,14 +188,14 @@ static void end_turn(Engine *engine, Op *op, Outcome outcome, int culprit)
 }
 
 /* A frame of the data phase, for the op whose turn it is. It may end that turn. */
-static void deliver(Engine *engine, Op *op, Parcel *parcel)
+static void deliver(Engine *engine, Op *op, ReceivedFrame *frame)
 {
-    Header header = parcel->header;
+    Header header = frame->header;
     if (header.clock == op->clock && header.kind != FRAME_FAIL) {
-        run_frame(engine, op, parcel);
+        run_frame(engine, op, frame);
         return;
     }
-    parcel_free(engine, parcel);
+    received_free(engine, frame);
     if (header.clock == op->clock) {
         note_failure(op, header.channel, header.aux);
         end_turn(engine, op, header.channel, header.aux);
@@ -206,28 +207,28 @@ static void reach_verdict(Engine *engine, Op *op)
     if (op->clock > engine->clock)
         engine->clock = op->clock;
     uint8_t flags = op->collective.flags;
-    if (op->collective.ghost) {
-        /* Members that heard only its clean openings are now waiting for its data. */
-        if (op->collective.opened_cleanly && flags & OPEN_NO_PAYLOAD)
+    if (op->collective.tombstone) {
+        /* Members that heard only its clean handshakes are now waiting for its data. */
+        if (op->collective.began_cleanly && flags & HANDSHAKE_NO_PAYLOAD)
             tell_all_of_failure(engine, op);
         leave_entry(engine, op);
         op_release(op);
-    } else if (flags & OPEN_DISAGREE) {
+    } else if (flags & HANDSHAKE_DISAGREE) {
         end_turn(engine, op, OUTCOME_MISMATCH, ANY_RANK);
     } else if (carries_payload(op)) {
         op_matched(engine, op);
-        riding_finish(engine, op);
+        inline_finish(engine, op);
         end_turn(engine, op, OUTCOME_SUCCESS, ANY_RANK);
     } else {
         op_matched(engine, op);
-        stop_riding(engine, op);
+        release_inline_budget(engine, op);
         run_start(engine, op);
         Entry *entry = op->entry;
-        List *turn = &op->in_entry, early;
-        list_take(&early, &op->collective.chunks);
-        while (entry->ops.next == turn && !list_empty(&early))
-            deliver(engine, op, CONTAINER(early.next, Parcel, in_queue));
-        parcels_free(engine, &early);
+        List *turn = &op->in_entry, unexpected;
+        list_take(&unexpected, &op->collective.chunks);
+        while (entry->ops.next == turn && !list_empty(&unexpected))
+            deliver(engine, op, CONTAINER(unexpected.next, ReceivedFrame, in_queue));
+        received_free_all(engine, &unexpected);
     }
 }
 
@@ -235,25 +236,25 @@ static void begin_turn(Engine *engine, Op *op)
 {
     op->clock = ++engine->clock;
     op->collective.stride = 1;
-    if (op->collective.ghost) {
-        op->collective.flags |= OPEN_NO_PAYLOAD;
+    if (op->collective.tombstone) {
+        op->collective.flags |= HANDSHAKE_NO_PAYLOAD;
     } else if (!op->plan) {
-        op->collective.flags |= OPEN_DISAGREE;
+        op->collective.flags |= HANDSHAKE_DISAGREE;
     } else {
-        int64_t bytes = riding_total(engine, op);
-        if (bytes >= 0 && engine->riding_bytes + bytes <= RIDING_ALLOWANCE(engine)) {
-            op->collective.riding_bytes = bytes;
-            engine->riding_bytes += bytes;
+        int64_t bytes = inline_total(engine, op);
+        if (bytes >= 0 && engine->inline_bytes + bytes <= INLINE_BUDGET(engine)) {
+            op->collective.inline_bytes = bytes;
+            engine->inline_bytes += bytes;
         } else {
-            op->collective.flags |= OPEN_NO_PAYLOAD;
+            op->collective.flags |= HANDSHAKE_NO_PAYLOAD;
         }
     }
 
-    Parcel *parcel;
-    LIST_EACH(parcel, &op->entry->early, Parcel, in_queue) {
-        parcel->distance = distance_of(op->context, parcel->peer);
-        if (!opening_at(op, parcel->distance))
-            hear(engine, op, parcel, false);
+    ReceivedFrame *frame;
+    LIST_EACH(frame, &op->entry->unexpected, ReceivedFrame, in_queue) {
+        frame->distance = distance_of(op->context, frame->peer);
+        if (!handshake_at(op, frame->distance))
+            hear(engine, op, frame, false);
     }
     send_round(engine, op);
 }
@@ -262,12 +263,12 @@ static void join_entry(Op *op, Entry *entry)
 {
     op->entry = entry;
     list_append(&entry->ops, &op->in_entry);
-    list_init(&op->collective.openings);
+    list_init(&op->collective.handshakes);
     list_init(&op->collective.chunks);
     op->collective.run = NULL;
-    op->collective.stride = op->collective.riding_bytes = 0;
+    op->collective.stride = op->collective.inline_bytes = 0;
     op->collective.flags = op->collective.blamed = 0;
-    op->collective.ghost = op->collective.opened_cleanly = false;
+    op->collective.tombstone = op->collective.began_cleanly = false;
     op->collective.reason = OUTCOME_SUCCESS;
 }
 
@@ -277,7 +278,7 @@ static Op *stand_in(Entry *entry)
     Op *op = op_new(OP_COLLECTIVE, entry->context, 0);
     op->key = entry->node.key;
     join_entry(op, entry);
-    op->collective.ghost = true;
+    op->collective.tombstone = true;
     note_failure(op, OUTCOME_CLOSED, ANY_RANK);
     return op;
 }
@@ -287,7 +288,7 @@ static void advance_turns(Engine *engine, Entry *entry)
 {
     for (;;) {
         Op *op = LIST_FIRST(&entry->ops, Op, in_entry);
-        if (!op && entry->context->phase == CONTEXT_LEAVING && !list_empty(&entry->early))
+        if (!op && entry->context->phase == CONTEXT_LEAVING && !list_empty(&entry->unexpected))
             op = stand_in(entry);
         if (!op || op->collective.run)
             break;
@@ -329,16 +330,16 @@ void collective_start(Engine *engine, Op *op)
     join_entry(op, entry);
     int absent = absent_member(op, true);
     if (absent != ANY_RANK)
-        become_ghost(engine, op, OUTCOME_PEER_GONE, absent);
+        become_tombstone(engine, op, OUTCOME_PEER_GONE, absent);
     else if (op->context->broken)
-        become_ghost(engine, op, OUTCOME_BROKEN, op->context->rank);
+        become_tombstone(engine, op, OUTCOME_BROKEN, op->context->rank);
     advance_turns(engine, entry);
 }
 
 static void abandon(Engine *engine, Op *op, Outcome outcome, int culprit)
 {
     if (!op->collective.run) {
-        become_ghost(engine, op, outcome, culprit);
+        become_tombstone(engine, op, outcome, culprit);
         return;
     }
     note_failure(op, outcome, culprit);
@@ -362,56 +363,58 @@ void collective_complete(Engine *engine, Op *op)
     advance_turns(engine, entry);
 }
 
-/* The sender has given up the collective that it opened last. */
-static void opening_taken_back(Engine *engine, Entry *entry, const Parcel *failure)
+/* The sender has given up the collective that it began last. */
+static void handshake_taken_back(Engine *engine, Entry *entry, const ReceivedFrame *failure)
 {
     const Header *header = &failure->header;
-    for (List *node = entry->early.previous; node != &entry->early; node = node->previous) {
-        Parcel *opening = CONTAINER(node, Parcel, in_queue);
-        if (opening->peer == failure->peer) {
-            opening->header.flags |= OPEN_ABANDONED;
-            opening->header.channel = header->channel;
-            opening->header.aux = header->aux;
+    List *unexpected = &entry->unexpected;
+    for (List *node = unexpected->previous; node != unexpected; node = node->previous) {
+        ReceivedFrame *handshake = CONTAINER(node, ReceivedFrame, in_queue);
+        if (handshake->peer == failure->peer) {
+            handshake->header.flags |= HANDSHAKE_ABANDONED;
+            handshake->header.channel = header->channel;
+            handshake->header.aux = header->aux;
             return;
         }
     }
     Op *op = LIST_FIRST(&entry->ops, Op, in_entry);
-    if (op && !op->collective.ghost && opening_at(op, distance_of(op->context, failure->peer)))
+    if (op && !op->collective.tombstone
+        && handshake_at(op, distance_of(op->context, failure->peer)))
         abandon(engine, op, header->channel, header->aux);
 }
 
-void collective_frame(Engine *engine, Parcel *parcel)
+void collective_frame(Engine *engine, ReceivedFrame *frame)
 {
-    const Header *header = &parcel->header;
+    const Header *header = &frame->header;
     Entry *entry = entry_find(engine, header->context, header->key);
-    if (!entry && header->kind == FRAME_OPEN) {
+    if (!entry && header->kind == FRAME_HANDSHAKE) {
         Context *context = context_require(engine, header->context);
         if (context->phase != CONTEXT_CLOSED)
             entry = entry_require(engine, context, header->key);
     }
     if (!entry) {
-        parcel_free(engine, parcel);
+        received_free(engine, frame);
         return;
     }
 
     Context *context = entry->context;
     Op *op = LIST_FIRST(&entry->ops, Op, in_entry);
-    if (header->kind == FRAME_OPEN) {
+    if (header->kind == FRAME_HANDSHAKE) {
         if (op)
-            parcel->distance = distance_of(context, parcel->peer);
-        if (op && !opening_at(op, parcel->distance))
-            hear(engine, op, parcel, true);
+            frame->distance = distance_of(context, frame->peer);
+        if (op && !handshake_at(op, frame->distance))
+            hear(engine, op, frame, true);
         else
-            list_append(&entry->early, &parcel->in_queue);
+            list_append(&entry->unexpected, &frame->in_queue);
     } else if (header->kind == FRAME_FAIL && header->clock == 0) {
-        opening_taken_back(engine, entry, parcel);
-        parcel_free(engine, parcel);
-    } else if (!op || op->collective.ghost) {
-        parcel_free(engine, parcel);
+        handshake_taken_back(engine, entry, frame);
+        received_free(engine, frame);
+    } else if (!op || op->collective.tombstone) {
+        received_free(engine, frame);
     } else if (op->collective.run) {
-        deliver(engine, op, parcel);
+        deliver(engine, op, frame);
     } else { /* its sender reached the verdict first */
-        list_append(&op->collective.chunks, &parcel->in_queue);
+        list_append(&op->collective.chunks, &frame->in_queue);
     }
     advance_turns(engine, entry);
 }
@@ -421,7 +424,7 @@ void collectives_review(Engine *engine, Entry *entry)
 {
     Op *op;
     LIST_EACH(op, &entry->ops, Op, in_entry) {
-        int absent = op->collective.ghost ? ANY_RANK : absent_member(op, false);
+        int absent = op->collective.tombstone ? ANY_RANK : absent_member(op, false);
         if (absent != ANY_RANK)
             abandon(engine, op, OUTCOME_PEER_GONE, absent);
         else if (op->collective.run)
@@ -430,7 +433,7 @@ void collectives_review(Engine *engine, Entry *entry)
     advance_turns(engine, entry);
 }
 
-/* Frees an entry that has only ghosts left. */
+/* Frees an entry that has only tombstones left. */
 void collectives_drop(Engine *engine, Entry *entry)
 {
     Op *op;
@@ -438,7 +441,7 @@ void collectives_drop(Engine *engine, Entry *entry)
         leave_entry(engine, op);
         op_release(op);
     }
-    parcels_free(engine, &entry->early);
+    received_free_all(engine, &entry->unexpected);
     entry_tidy(engine, entry);
 }
 
