@@ -16,8 +16,14 @@ def extension(name: str, *sources: str) -> Extension:
     return Extension(
         name,
         list(sources),
-        include_dirs=[ENGINE, "transports/shm", "transports/mpi", numpy.get_include()],
-        depends=glob(f"{ENGINE}/*.h") + glob("transports/*/*.h"),
+        include_dirs=[
+            ENGINE,
+            "aiocoll/_arrays",
+            "transports/shm",
+            "transports/mpi",
+            numpy.get_include(),
+        ],
+        depends=glob(f"{ENGINE}/*.h") + glob("transports/*/*.h") + glob("aiocoll/_arrays/*.h"),
         define_macros=[("_GNU_SOURCE", "1"), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         extra_compile_args=FLAGS,
         extra_link_args=FLAGS,
@@ -27,6 +33,7 @@ def extension(name: str, *sources: str) -> Extension:
 setup(
     ext_modules=cythonize(
         [
+            extension("aiocoll._arrays.descriptor", "aiocoll/_arrays/descriptor.pyx"),
             extension("aiocoll._core.native", "aiocoll/_core/native.pyx", *glob(f"{ENGINE}/*.c")),
             extension(
                 "aiocoll.transports.shm._ring", "transports/shm/_ring.pyx", "transports/shm/ring.c"

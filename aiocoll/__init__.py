@@ -9,10 +9,11 @@ from aiocoll._errors import (
     OperationTimeout,
     PeerFailedError,
 )
-from aiocoll._group.objects import Message, Serializer
+from aiocoll._group.messages import Message
 from aiocoll._group.process_group import ProcessGroup
 from aiocoll._init import init, init_async, run
 from aiocoll._optypes import ANY, ReduceOp
+from aiocoll._world.options import Serializer
 
 __all__ = [
     "ANY",

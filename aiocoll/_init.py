@@ -13,12 +13,11 @@ from typing import Any, TypeVar, Unpack
 from aiocoll._core.native import parse_integer
 from aiocoll._cuda import choice
 from aiocoll._errors import CommunicationError, GroupClosedError
-from aiocoll._group.objects import Serializer
 from aiocoll._group.process_group import ProcessGroup
 from aiocoll._rendezvous import local as rendezvous
 from aiocoll._rendezvous.bootstrap import Alone, Deadline, Rendezvous
 from aiocoll._world import launchers, routing, service, shutdown
-from aiocoll._world.options import DEFAULT_TIMEOUT, InitOptions, JoinOptions, Options
+from aiocoll._world.options import DEFAULT_TIMEOUT, InitOptions, JoinOptions, Options, Serializer
 from aiocoll._world.runtime import Runtime
 from aiocoll.transports.mpi import _bootstrap as mpi
 
@@ -28,6 +27,12 @@ _rank_pid: int | None = None
 _world_numbers = itertools.count()
 _last_join_over_mpi = threading.Event()
 _last_join_over_mpi.set()
+
+
+def restart_world_numbers(first: int) -> None:
+    """Ranks match their worlds by counting them. This puts ranks that have lost count in step."""
+    global _world_numbers
+    _world_numbers = itertools.count(first)
 
 
 def _join(meet: Callable[[], Rendezvous], options: Options) -> ProcessGroup:

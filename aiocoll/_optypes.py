@@ -1,32 +1,104 @@
-"""The vocabulary of operations, shared by Python and the compiled core."""
+"""The one table of operations, and the words that their arguments use."""
 
 import enum
-import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypedDict
-
-from aiocoll._arrays import dtypes
-from aiocoll._arrays.dtypes import Array
-
-if TYPE_CHECKING:
-    from aiocoll._device.transfers import Uneven
+from dataclasses import dataclass, replace
+from typing import Any, Final, TypedDict
 
 MAX_NAME_BYTES = 1024
 MAX_TAG = 2**62 - 1
 NAMED_KEY = 1 << 63
-ON_DEVICE = " on the device"
 
-# An op type's place here is its code in the engine and in the history.
-OP_TYPES = (
-    *("all_reduce", "reduce", "broadcast", "all_gather", "gather", "scatter", "reduce_scatter"),
-    *("all_to_all", "scan", "barrier", "send", "recv"),
-    *("all_gather_v", "gather_v", "scatter_v", "all_to_all_v", "send_object", "recv_object"),
-    *("broadcast_object", "all_gather_object", "gather_object", "scatter_object"),
-    *("split", "new_group", "shrink", "close", "sendrecv", "empty"),
+Kind = enum.IntEnum("Kind", "COLLECTIVE SEND RECEIVE CLOSE MANUAL", start=0)  # As in engine.h.
+# DENSE: every rank knows every size. Otherwise only the sender does.
+Data = enum.IntEnum("Data", "DENSE UNEVEN OBJECTS", start=0)
+
+
+@dataclass(frozen=True)
+class OpType:
+    name: str
+    # The method's own. Those after the star are by keyword only, and "?" may be left out.
+    parameters: str
+    kind: Kind = Kind.COLLECTIVE
+    data: Data = Data.DENSE
+    pattern: str = ""  # The dense collective that moves data as it does.
+    in_place: bool = False  # Without `out`, the result replaces `x`.
+    deals: bool = False  # The input has a part for each rank.
+    gathers: bool = False  # The output has a part from each rank.
+
+    @property
+    def reduces(self) -> bool:
+        return "op?" in self.parameters.split()
+
+    @property
+    def root(self) -> str:
+        """What a collective calls its root, or a message its peer: "src", "dst" or nothing."""
+        if self.kind is Kind.RECEIVE:
+            return "src"
+        return next((word for word in self.parameters.split() if word in ("src", "dst")), "")
+
+    @property
+    def is_message(self) -> bool:
+        return self.kind in (Kind.SEND, Kind.RECEIVE)
+
+    def sources(self, rank: int, size: int, root: int) -> range:
+        """The ranks whose data this rank's output takes."""
+        if self.root == "src":
+            return range(0) if rank == root and not self.deals else range(root, root + 1)
+        if self.name == "barrier" or (self.root == "dst" and rank != root):
+            return range(0)
+        return range(rank + 1 if self.name == "scan" else size)
+
+    def targets(self, rank: int, size: int, root: int) -> range:
+        """The ranks that this rank has parts for, in an uneven collective."""
+        if self.root == "dst":
+            return range(root, root + 1)
+        return range(0 if self.root == "src" and rank != root else size)
+
+
+def _dense(name: str, parameters: str, **traits: Any) -> OpType:
+    return OpType(name, parameters, pattern=name, **traits)
+
+
+def _like(dense: OpType, name: str, parameters: str, data: Data = Data.DENSE) -> OpType:
+    return replace(dense, name=name, parameters=parameters, data=data, in_place=False)
+
+
+# An op type's place here is its code in the engine and in a rank's history, so only add at the end.
+OP_TYPE_LIST = (
+    _dense("all_reduce", "x op? * out?", in_place=True),
+    _dense("reduce", "x dst op? * out?", in_place=True),
+    _broadcast := _dense("broadcast", "x src", in_place=True),
+    _all_gather := _dense("all_gather", "x * out?", gathers=True),
+    _gather := _dense("gather", "x dst * out?", gathers=True),
+    _scatter := _dense("scatter", "x src * out", deals=True),
+    _dense("reduce_scatter", "x op? * out?", deals=True),
+    _all_to_all := _dense("all_to_all", "x * out?", deals=True, gathers=True),
+    _dense("scan", "x op? * out?", in_place=True),
+    _dense("barrier", ""),
+    OpType("send", "x dst tag?", Kind.SEND),
+    OpType("recv", "out src? tag?", Kind.RECEIVE),
+    _like(_all_gather, "all_gather_v", "x * out?", Data.UNEVEN),
+    _like(_gather, "gather_v", "x dst * out?", Data.UNEVEN),
+    _like(_scatter, "scatter_v", "parts src * out?", Data.UNEVEN),
+    _like(_all_to_all, "all_to_all_v", "parts * out?", Data.UNEVEN),
+    OpType("send_object", "obj dst tag?", Kind.SEND, Data.OBJECTS),
+    OpType("recv_object", "src? tag?", Kind.RECEIVE, Data.OBJECTS),
+    _like(_broadcast, "broadcast_object", "obj src", Data.OBJECTS),
+    _like(_all_gather, "all_gather_object", "obj", Data.OBJECTS),
+    _like(_gather, "gather_object", "obj dst", Data.OBJECTS),
+    _like(_scatter, "scatter_object", "objs src", Data.OBJECTS),
+    _like(_all_gather, "split", "color key?"),
+    _like(_all_gather, "new_group", "ranks"),
+    OpType("shrink", "", Kind.MANUAL),
+    OpType("close", "", Kind.CLOSE),
+    OpType("sendrecv", "x dst out src tag?", Kind.RECEIVE),  # Its other half is a "send".
+    _like(_all_gather, "empty", "shape dtype"),
+    # These reach the engine as the operation on a piece of their array.
+    _like(_all_gather, "all_gather_partial", "out x num id"),
+    OpType("send_partial", "x dst num id * tag?", Kind.SEND),
+    OpType("recv_partial", "out src num id * tag?", Kind.RECEIVE),
 )
-SENDS = ("send", "send_object")
-RECEIVES = ("recv", "recv_object", "sendrecv")  # The other half of a sendrecv is a "send".
+OP_TYPES = {op_type.name: op_type for op_type in OP_TYPE_LIST}
 
 
 class ReduceOp(enum.StrEnum):
@@ -63,87 +135,3 @@ class MessageOptions(TypedDict, total=False):
 
 class CollectiveOptions(MessageOptions, total=False):
     name: str | None
-
-
-# The next three mirror engine.h.
-Kind = enum.IntEnum("Kind", "COLLECTIVE SEND RECEIVE CLOSE MANUAL", start=0)
-Presence = enum.IntEnum("Presence", "PRESENT LEAVING LEFT FAILED LOST", start=0)
-Outcome = enum.IntEnum(
-    "Outcome",
-    "SUCCESS MISMATCH TIMEOUT TOO_LATE BROKEN PEER_GONE ALL_GONE CLOSED WITHDRAWN NO_MEMORY",
-    start=0,
-)
-
-
-class Request(NamedTuple):
-    """A collective that Python describes. The plan numbers the inputs first, then the outputs."""
-
-    signature: str  # What the ranks must agree on.
-    root: int | None
-    inputs: Sequence[Array]
-    outputs: Sequence[Array | None]  # None: the sender decides the size.
-    plan: bytes
-    finish: Callable[[list[memoryview]], Any]  # From what arrived for each None, the result.
-    on_device: "Uneven | None" = None  # The data, if all the above only exchanges its sizes.
-
-
-@dataclass(frozen=True)
-class Call:
-    """What is known of one operation. Times are nanoseconds on the monotonic clock."""
-
-    op_type: str
-    subject: Array | str | None
-    reduce_op: ReduceOp | None
-    peer: int | None
-    name: str | None
-    key: int
-    file: str
-    line: int
-    started: int
-    outcome: int = Outcome.SUCCESS
-    culprit: int = -1
-    clock: int = 0
-    turn: int = 0
-    was_matched: bool = False
-    found_dtype: int = 0
-    found_bytes: int = 0
-    matched_at: int = 0
-    finished_at: int = 0
-    partner: int | None = None  # `peer`, or the source that an any-source receive has matched.
-
-    @property
-    def is_message(self) -> bool:
-        return self.op_type in SENDS or self.op_type in RECEIVES
-
-    @property
-    def tag(self) -> int:
-        return self.key & MAX_TAG
-
-    @property
-    def site(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
-
-    @property
-    def text(self) -> str:
-        """Such as "all_reduce(float32[1024], sum)"."""
-        arguments = []
-        if isinstance(self.subject, str):
-            arguments.append(self.subject)
-        elif self.subject is not None:
-            place = ON_DEVICE if getattr(self.subject, "on_device", False) else ""
-            shape = list(self.subject.shape)
-            arguments.append(f"{dtypes.name_of(self.subject.dtype)}{shape}{place}")
-        if self.reduce_op is not None:
-            arguments.append(self.reduce_op.value)
-        if self.peer is not None or self.op_type in RECEIVES:
-            is_target = self.op_type in SENDS or self.op_type.startswith(("reduce", "gather"))
-            role = "dst" if is_target else "src"
-            arguments.append(f"{role}={'ANY' if self.peer is None else self.peer}")
-        if self.is_message and self.tag:
-            arguments.append(f"tag={self.tag}")
-        if self.name is not None:
-            arguments.append(f"name={self.name!r}")
-        return f"{self.op_type}({', '.join(filter(None, arguments))})"
-
-    def __str__(self) -> str:
-        return f"{self.text} at {self.site}"

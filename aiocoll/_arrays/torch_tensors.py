@@ -1,4 +1,4 @@
-"""torch CPU tensors to and from NumPy, without a copy. It never imports torch unasked."""
+"""torch tensors to descriptors, and from NumPy, without a copy. It never imports torch unasked."""
 
 import functools
 import importlib
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from aiocoll._arrays import dtypes
+from aiocoll._arrays.descriptor import ON_HOST, Descriptor, at_address
 from aiocoll._arrays.dtypes import Array, Dtype
 
 _SHARED_WITH_NUMPY = {
@@ -16,39 +17,11 @@ _SHARED_WITH_NUMPY = {
 }
 
 
-class _Memory:
-    """In place of `tensor.numpy()`, after which the tensor's storage could never be resized."""
-
-    __slots__ = ("__array_interface__", "storage")
-
-    def __init__(self, tensor: Any, typestr: str) -> None:
-        self.storage = tensor.untyped_storage()
-        if not self.storage.nbytes():
-            raise ValueError("this tensor's storage has been freed")
-        if not (address := tensor.data_ptr()):
-            raise TypeError(
-                f"a {type(tensor).__name__} has no memory of its own; pass the plain tensor that "
-                "it wraps, such as a DTensor's to_local()"
-            )
-        strides = None
-        if not tensor.is_contiguous():
-            strides = tuple(step * tensor.element_size() for step in tensor.stride())
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address, False),
-            "typestr": typestr,
-            "shape": tensor.shape,
-            "strides": strides,
-        }
-
-
 @functools.cache
-def numpy_dtype(torch_dtype: Any) -> tuple[Dtype, str]:
-    """With its `str`, which NumPy would build anew for each call."""
+def _numpy_dtype(torch_dtype: Any) -> Dtype:
     name = str(torch_dtype).removeprefix("torch.")
     is_shared = name in _SHARED_WITH_NUMPY
-    dtype = np.dtype(name) if is_shared else dtypes.stand_in(name, torch_dtype.itemsize)
-    return dtype, dtype.str
+    return np.dtype(name) if is_shared else dtypes.stand_in(name, torch_dtype.itemsize)
 
 
 def is_tensor(x: object) -> bool:
@@ -56,24 +29,42 @@ def is_tensor(x: object) -> bool:
     return tensor_type is not None and isinstance(x, tensor_type)
 
 
-def require_dense(tensor: Any) -> None:
+def locate(tensor: Any, original: Any = None) -> Descriptor:
+    """Not by `tensor.numpy()`, after which the tensor's storage could never be resized.
+
+    A copy of an `original` is read-only, since what was written to it would be lost.
+    """
     if tensor.layout is not sys.modules["torch"].strided or tensor.is_quantized or tensor.is_nested:
         raise TypeError("a sparse, nested or quantized tensor is not one array; make it dense")
-
-
-def to_numpy(tensor: Any, writes: bool) -> Array:
-    if not tensor.is_cpu:
+    # Either owner keeps this memory even if the caller's tensor is given other storage.
+    if tensor.is_cuda:
+        device, owner = tensor.device.index, tensor.detach()
+    elif tensor.is_cpu:
+        device, owner = ON_HOST, tensor.untyped_storage()
+    else:
         raise TypeError(f"tensors on {tensor.device} are not supported; copy it to the host")
-    require_dense(tensor)
-    if tensor.is_conj() or tensor.is_neg():
-        if writes:
-            raise ValueError("a lazily conjugated tensor cannot be written; use resolve_conj()")
-        tensor = tensor.detach().resolve_conj().resolve_neg()
-    dtype, typestr = numpy_dtype(tensor.dtype)
-    if tensor.numel() == 0:
-        return np.empty(tensor.shape, dtype)
-    array = np.asarray(_Memory(tensor, typestr))
-    return array if dtype.names is None else array.view(dtype)
+    address = tensor.data_ptr()
+    # A view of freed storage still has its offset for an address.
+    is_freed = not address if tensor.is_cuda else not owner.nbytes()
+    if (is_freed or not address) and tensor.numel():
+        if is_freed:
+            raise ValueError("this tensor's storage has been freed")
+        raise TypeError(
+            f"a {type(tensor).__name__} has no memory of its own; pass the plain tensor that "
+            "it wraps, such as a DTensor's to_local()"
+        )
+    dtype = _numpy_dtype(tensor.dtype)
+    strides = [step * dtype.itemsize for step in tensor.stride()]
+    value = tensor if original is None else original
+    return at_address(address, tensor.shape, strides, dtype, owner, value, device, value is tensor)
+
+
+def adapt(tensor: Any, writes: bool) -> Descriptor:
+    if not (tensor.is_conj() or tensor.is_neg()):
+        return locate(tensor)
+    if writes or tensor.is_cuda:
+        raise ValueError("a lazily conjugated or negated tensor needs resolve_conj().resolve_neg()")
+    return locate(tensor.detach().resolve_conj().resolve_neg(), tensor)
 
 
 def from_numpy(array: Array) -> Any:

@@ -16,45 +16,55 @@ cdef extern from "Python.h":
     void Py_XDECREF(void *)
     const Py_ssize_t PY_SSIZE_T_MAX
 
-# In the order of OP_TYPES.
-cdef enum OpTypeCode:
-    ALL_REDUCE
-    REDUCE
-    BROADCAST
-    ALL_GATHER
-    GATHER
-    SCATTER
-    REDUCE_SCATTER
-    ALL_TO_ALL
-    SCAN
-    BARRIER
-    SEND
-    RECV
-    MOST_OP_TYPES = 32
+cdef enum:
+    MOST_OP_TYPES = 64
 
+cdef enum Data:  # As in _optypes.py.
+    DENSE
+    UNEVEN
+    OBJECTS
+
+cdef struct Traits:  # A row of the table of op types.
+    Data data
+    bint has_src, has_dst, reduces, in_place, deals, gathers
+
+cdef Traits TRAITS[MOST_OP_TYPES]
+
+
+cdef int code_of(str name) except -1:
+    """An op type's code, with its traits loaded."""
+    op_type = _optypes.OP_TYPES[name]
+    cdef int code = OP_TYPE_LIST.index(op_type)
+    TRAITS[code] = Traits(
+        <Data><int>op_type.data, op_type.root == "src", op_type.root == "dst", op_type.reduces,
+        op_type.in_place, op_type.deals, op_type.gathers,
+    )
+    return code
+
+
+cdef dict CODES = {name: code_of(name) for name in _optypes.OP_TYPES}
 cdef str PACKAGE_DIRECTORY = os.path.dirname(sys.modules["aiocoll"].__file__) + os.sep
 cdef object SUM = "sum"
 cdef object ANY_SOURCE = ANY
 cdef tuple REDUCE_OPS = tuple(ReduceOp)
 cdef dict REDUCTION_CODES = {op.value: code for code, op in enumerate(REDUCE_OPS)}
-cdef dict OP_TYPE_CODES = {op_type: code for code, op_type in enumerate(OP_TYPES)}
 cdef object running_loop = asyncio._get_running_loop
 
 
-cdef bint note_call_site(Work work) noexcept:
+cdef bint note_call_site(Operation operation) noexcept:
     """Remember the user's line, to be looked up if needed. Says whether it is in a coroutine."""
     cdef PyFrameObject *frame = PyEval_GetFrame()
     cdef PyCodeObject *code
     cdef bint in_coroutine = False
     while frame:
         code = PyFrame_GetCode(frame)
-        work.code = <object>code
+        operation.code = <object>code
         Py_XDECREF(code)
         in_coroutine = code.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR)
         if in_coroutine or not PyUnicode_Tailmatch(
             code.co_filename, PACKAGE_DIRECTORY, 0, PY_SSIZE_T_MAX, -1
         ):
-            work.instruction = PyFrame_GetLasti(frame)
+            operation.instruction = PyFrame_GetLasti(frame)
             break
         frame = PyFrame_GetBack(frame)
         Py_XDECREF(frame)  # A running frame keeps its object alive.
@@ -115,15 +125,15 @@ cdef uint64_t hash_text(bytes text, uint64_t seed) noexcept:
     return mix(seed, len(text))
 
 
-cdef int set_name(Work work, name) except -1:
+cdef int set_name(Operation operation, name) except -1:
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}")
     cdef bytes encoded = name.encode("utf-8", "surrogatepass")
     if len(encoded) > MAX_NAME_BYTES:
         raise ValueError(f"a name takes at most {MAX_NAME_BYTES} bytes, not {len(encoded)}")
-    work.name = encoded
-    work.op.name, work.op.name_bytes = encoded, len(encoded)
-    work.op.key = hash_text(encoded, 1) | NAMED_KEY
+    operation.name = encoded
+    operation.op.name, operation.op.name_bytes = encoded, len(encoded)
+    operation.op.key = hash_text(encoded, 1) | NAMED_KEY
     # Two names with one key then disagree, and do not mix their data.
-    work.op.digest = hash_text(encoded, 2)
+    operation.op.digest = hash_text(encoded, 2)
     return 0

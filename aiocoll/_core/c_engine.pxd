@@ -1,10 +1,12 @@
 # The C engine's interface. The headers say what each function does.
-from libc.stdint cimport int64_t, intptr_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport int64_t, intptr_t, uint32_t, uint64_t
+
+from aiocoll._arrays.descriptor cimport Extent
 
 cdef extern from "engine.h" nogil:
     const int64_t NEVER, MICROSECOND, MILLISECOND, SECOND
     const uint64_t NAMED_KEY, TAG_KEY
-    const int ANY_RANK, MAX_IN_FLIGHT, HEADER_BYTES
+    const int ANY_RANK, MAX_IN_FLIGHT, HEADER_BYTES, NO_ROWS, NO_MISFIT
 
     int64_t clock_now()
     uint64_t mix(uint64_t, uint64_t)
@@ -30,6 +32,7 @@ cdef extern from "engine.h" nogil:
     void view_init_dense(View *, char *, int64_t, int64_t)
     void view_init_segments(View *, int, int64_t)
     void view_join(View *)
+    View *view_append(View *, char *, int64_t)
     void view_clear(View *)
 
     ctypedef struct Mailbox:
@@ -43,6 +46,8 @@ cdef extern from "engine.h" nogil:
     void mailbox_ring(Mailbox *)
     bint mailbox_sleep(Mailbox *, int64_t)
     Watch *mailbox_collect(Mailbox *)
+    Watch *watch_new(Mailbox *, uint64_t, bint)
+    void watch_post(Watch *)
 
     ctypedef struct Link:
         size_t frame_bytes
@@ -61,19 +66,35 @@ cdef extern from "engine.h" nogil:
         OP_CLOSE
         OP_MANUAL
     ctypedef enum OpState:
+        STATE_DIAGNOSING
         STATE_FINISHED
     ctypedef enum Outcome:
         OUTCOME_SUCCESS
         OUTCOME_WITHDRAWN
 
+    ctypedef struct Label:
+        bint is_total
+        int note_bytes
+        int64_t bytes, rows
+        uint64_t form
+    ctypedef struct Uneven:
+        int source, sent_count, received_count, expected_count, misfit
+        bint deals
+        View *parts
+        View *outputs
+        Label *sent
+        Label *expected
+        Label *received
+
     ctypedef struct Op:
         OpKind kind
-        uint64_t key, digest, dtype, clock, found_dtype
+        uint64_t key, digest, dtype, clock, found_dtype, finish_order
         bint waits_for_receive
         int64_t count, started, deadline, found_bytes, matched_at, finished_at
         int peer, view_count, op_type, name_bytes, culprit, turn
         View *views
         const Plan *plan
+        Uneven *uneven
         Element element
         Reduction reduction
         const char *name
@@ -82,6 +103,10 @@ cdef extern from "engine.h" nogil:
         bint was_matched
     Op *op_new(OpKind, Context *, int64_t)
     void op_release(Op *)
+    Uneven *uneven_new(Op *, int, int, int)
+    uint64_t count_finish()
+    void count_failure()
+    uint64_t failures_so_far()
     void op_skip(Op *)
     OpState op_state(const Op *)
 
@@ -101,12 +126,12 @@ cdef extern from "engine.h" nogil:
     void engine_submit(CEngine *, Op *)
     bint engine_drive(CEngine *, Op *, int64_t, int64_t)
     void engine_hand_off(CEngine *, bint)
-    bint engine_watch(CEngine *, Op *, Mailbox *, uint64_t, bint)
+    void engine_watch(CEngine *, Op *, Mailbox *, uint64_t, bint)
     void engine_unwatch(CEngine *, Op *, uint64_t)
     void engine_detach(CEngine *, Op *)
     void engine_acknowledge(CEngine *, Op *)
     bint engine_withdraw(CEngine *, Op *)
-    bint engine_consume(CEngine *, Op *)
+    bint engine_read(CEngine *, Op *, bint)
     bint engine_preserve(CEngine *, Op *)
     void engine_notify(CEngine *, int, const char *, size_t)
     char *engine_next_notice(CEngine *, int *, size_t *)
@@ -144,13 +169,11 @@ cdef extern from "queue_link.h" nogil:
 
 cdef extern from "claims.h":
     ctypedef struct Claim:
-        uintptr_t low, high, period
+        Extent extent
         bint writes
         void *owner
         void *array
         Claim *next_of_owner
-    void claim_measure(Claim *, const char *, int64_t, int, const intptr_t *, const intptr_t *)
-    bint claims_may_overlap(const Claim *, const Claim *)
     void claims_insert(Claim **, Claim *)
     void claims_remove(Claim **, Claim *)
     void claims_search(Claim *, const Claim *, void (*)(Claim *, void *) noexcept, void *)

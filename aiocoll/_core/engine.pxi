@@ -7,14 +7,14 @@ cdef extern from "sched.h" nogil:
 cdef int fork_count = 0
 
 
-def _after_fork():
+def forget_parent():
     global fork_count, written_memory, read_memory
     fork_count += 1
     written_memory = read_memory = NULL
-    forget_wakers()
+    return forget_wakers()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+fork.in_child(forget_parent)
 
 RECORD_BYTES = sizeof(Record)
 MAX_OPERATIONS = MAX_IN_FLIGHT

@@ -1,9 +1,12 @@
-# The operations on arrays, and the one path by which every operation is submitted.
+# The one path by which every operation is submitted, and the one by which a call is refused.
 
 # From this size, an operation that asks to run by itself is worth waking a thread for.
 cdef int64_t HAND_OFF_BYTES = 256 * 1024
 cdef uint64_t OBJECT_DTYPE = dtypes.OBJECT_CODE
-cdef int BROADCAST_OBJECT = OP_TYPE_CODES["broadcast_object"]
+cdef int SMALL = 1  # A `Size` of _plans/multi_host.py, and the only one on one host.
+
+# Changes a new request, given what stands in the place of the reduce op.
+ctypedef int (*Amend)(Request, object) except -1
 
 
 @cython.no_gc_clear
@@ -16,27 +19,26 @@ cdef class Group:
     cdef int default_sync  # -1: by whether a loop is running
     cdef dict plans
     cdef const Plan *recent_plans[<int>MOST_OP_TYPES]
-    cdef int recent_variants[<int>MOST_OP_TYPES]
-    cdef int64_t inline_bytes
-    cdef int64_t small_limits[<int>BARRIER]
-    cdef bint spans_hosts
-    cdef readonly object _topology
-    cdef public object _serializer
+    cdef int recent_choices[<int>MOST_OP_TYPES]
+    cdef int64_t size_limits[<int>MOST_OP_TYPES][2]
+    cdef readonly object _planner
     cdef readonly int rank, size
+    cdef readonly uint64_t _context
+    cdef readonly tuple _members  # World ranks.
+    cdef public object _serializer
     cdef public bint _closed
     cdef public object _side  # Made when device arrays first need it.
 
-    def _open(self, Engine engine, uint64_t context, members, topology, int radix, inline_bytes,
-              timeout, sync_op):
-        self.rank, self.size, self._topology = topology.rank, topology.size, topology
-        self.spans_hosts, self.inline_bytes = topology.hosts is not None, inline_bytes
-        for op_type in range(<int>BARRIER if self.spans_hosts else 0):
-            self.small_limits[op_type] = select.small_limit(
-                OP_TYPES[op_type], self.size, inline_bytes
-            )
+    def _open(self, Engine engine, uint64_t context, members, planner, int radix, timeout,
+              sync_op):
+        self.rank, self.size, _ = planner.topology
+        self._context, self._members = context, tuple(members)
+        self._planner, self.plans = planner, {}
+        for code, op_type in enumerate(OP_TYPE_LIST):
+            limits = planner.size_limits(op_type) or [-1, NEVER]
+            self.size_limits[code][0], self.size_limits[code][1] = limits
         self.timeout = parse_duration(timeout)
         self.default_sync = -1 if sync_op is None else bool(sync_op)
-        self.plans = {}
         cdef cnp.ndarray table = np.array(members, dtype=np.intc)
         self.context = context_open(
             engine.c, context, <int *>cnp.PyArray_DATA(table), self.size, radix
@@ -49,295 +51,263 @@ cdef class Group:
         if self.context and not self.engine.is_inherited():
             context_release(self.engine.c, self.context)
 
-    cdef inline int size_class(self, Work work) noexcept:
-        """A `Size` of _plans/across_hosts.py."""
-        cdef int64_t nbytes = work.views[0].bytes
-        if not self.spans_hosts or work.op.op_type >= BARRIER:
-            return 1
-        if nbytes <= self.inline_bytes // self.size:
-            return 0
-        return 1 if nbytes <= self.small_limits[work.op.op_type] else 2
+    cdef inline const Plan *plan_for(self, Request request) except NULL:
+        # The data of a dense collective on a device moves by other means, after a handshake.
+        cdef int code = request.code
+        if request.on_device and TRAITS[code].data == DENSE:
+            return self.plan_of(BARRIER, 0, False, SMALL)
+        cdef int64_t *limits = self.size_limits[code]
+        cdef int size = (request.nbytes > limits[0]) + (request.nbytes > limits[1])
+        cdef bint has_out = request.target is not None and request.target is not request.source
+        return self.plan_of(code, max(request.root, 0), TRAITS[code].in_place and not has_out, size)
 
-    cdef inline int choose_plan(self, Work work, int variant) except -1:
-        cdef int op_type = work.op.op_type, size = self.size_class(work)
-        cdef int choice = 4 * variant + size
-        if self.recent_plans[op_type] == NULL or self.recent_variants[op_type] != choice:
-            plan = self.plans.get((op_type, choice))
+    cdef inline const Plan *plan_of(self, int code, int root, bint in_place, int size) except NULL:
+        cdef int choice = 8 * root + 4 * in_place + size
+        if self.recent_plans[code] == NULL or self.recent_choices[code] != choice:
+            plan = self.plans.get((code, choice))
             if plan is None:
-                plan = select.plan_for(OP_TYPES[op_type], self._topology, variant, size)
-                plan = self.plans.setdefault((op_type, choice), plan)
-            self.recent_plans[op_type] = <const Plan *><const char *>plan
-            self.recent_variants[op_type] = choice
-        work.op.plan = self.recent_plans[op_type]
-        return 0
+                plan = self._planner.plan(OP_TYPE_LIST[code], root, in_place, size)
+                plan = self.plans.setdefault((code, choice), plan)
+            self.recent_plans[code] = <const Plan *><const char *>plan
+            self.recent_choices[code] = choice
+        return self.recent_plans[code]
 
-    cdef inline Work new_work(self, OpKind kind, int op_type):
-        cdef Work work = Work.__new__(Work)
-        work.group = self
-        work.op = op_new(kind, self.context, clock_now())
-        work.op.op_type, work.op.owner = op_type, <void *>work
-        work.op.views, work.op.view_count = work.views, 2
-        work.declared_peer = ANY_RANK
-        return work
+    cdef inline Operation new_operation(self, OpKind kind, int code):
+        cdef Operation operation = Operation.__new__(Operation)
+        operation.group = self
+        operation.op = op_new(kind, self.context, clock_now())
+        operation.op.op_type, operation.op.owner = code, <void *>operation
+        operation.op.views, operation.op.view_count = operation.views, 2
+        operation.declared_peer = ANY_RANK
+        return operation
 
-    cdef inline Work begin(self, OpKind kind, int op_type, sync_op, use_calc_stream, stream):
+    cdef inline Operation begin(self, OpKind kind, int code, sync_op, use_calc_stream, name):
+        """A call that raises here never happened, and takes no turn."""
         if self._closed or not self.context or self.engine.is_inherited():
             raise self._closed_error()
-        cdef Work work = self.new_work(kind, op_type)
-        cdef bint in_coroutine = note_call_site(work)
-        work.stream, work.on_calc_stream = stream, use_calc_stream
+        cdef Operation operation = self.new_operation(kind, code)
+        cdef bint in_coroutine = note_call_site(operation)
+        operation.on_calc_stream = use_calc_stream
         if sync_op is not None:
-            work.synchronous = sync_op
-            work.explicitly_async = not work.synchronous
-            if work.on_calc_stream and not work.synchronous:
+            operation.synchronous = sync_op
+            operation.explicitly_async = not operation.synchronous
+            if operation.on_calc_stream and not operation.synchronous:
                 raise RuntimeError("use_calc_stream=True needs sync_op=True")
-        elif work.on_calc_stream:
-            work.synchronous = True
+        elif operation.on_calc_stream:
+            operation.synchronous = True
         elif self.default_sync >= 0:
-            work.synchronous = self.default_sync
+            operation.synchronous = self.default_sync
         else:  # Asking asyncio costs a system call.
-            work.synchronous = not in_coroutine and running_loop() is None
-        return work
+            operation.synchronous = not in_coroutine and running_loop() is None
+        if name is not None:
+            set_name(operation, name)
+        return operation
 
-    cdef inline int admit(self, Work work, timeout, int64_t default) except -1:
+    cdef inline int admit(self, Operation operation, timeout, int64_t default) except -1:
         cdef int64_t duration = default if timeout is None else parse_duration(timeout)
-        work.op.deadline = deadline_after(work.op.started, duration)
+        operation.op.deadline = deadline_after(operation.op.started, duration)
         if engine_in_flight(self.engine.c) >= MAX_IN_FLIGHT:
             raise CommunicationError(
-                f"{OP_TYPES[work.op.op_type]} refused: this rank has {MAX_IN_FLIGHT} unfinished "
-                "operations, which is the limit. Wait for some before you start more"
+                f"{OP_TYPE_LIST[operation.op.op_type].name} refused: this rank has "
+                f"{MAX_IN_FLIGHT} unfinished operations, which is the limit. Wait for some before "
+                "you start more"
             )
         return 0
 
-    cdef inline void submit(self, Work work) noexcept:
-        work.submitted = True
-        engine_submit(self.engine.c, work.op)
+    cdef inline void submit(self, Operation operation) noexcept:
+        operation.submitted = True
+        engine_submit(self.engine.c, operation.op)
 
-    cdef inline Work proceed(self, Work work):
+    cdef inline Work proceed(self, Work work, Operation operation, int64_t nbytes):
         self.engine.after_call()
-        if work.synchronous:
-            block_on(work, NEVER)
-            work.outcome()
-        elif work.explicitly_async and work.op.views.bytes >= HAND_OFF_BYTES:
+        if operation.synchronous:
+            Future.wait(work.future, None)
+        elif operation.explicitly_async and nbytes >= HAND_OFF_BYTES:
             self.engine.hand_off(False)
         return work
 
-    cdef Work collective(self, int op_type, Prepare prepare, x, out, op, root, sync_op,
-                         use_calc_stream, name, timeout, stream):
-        cdef Work work = self.begin(OP_COLLECTIVE, op_type, sync_op, use_calc_stream, stream)
-        if name is not None:
-            set_name(work, name)
-        work.op.digest = mix(work.op.digest, op_type)
-        try:
-            self.admit(work, timeout, self.timeout)
-            prepare(work, x, out, op, root)
-            handle = None if work.device is None else start_on_device(work)
-        except BaseException as error:
-            drop_claims(work)
-            if isinstance(error, Exception) and not work.submitted:
-                self.refuse(work, error)
-            raise
-        if handle is not None:
-            if work.synchronous and handle._may_be_unlaunched:
-                handle._end_call()
-            return handle
-        self.submit(work)
-        return self.proceed(work)
+    cdef inline int load(self, Operation operation, Request request) except -1:
+        cdef Op *op = operation.op
+        cdef Descriptor array
+        operation.request, operation.subject = request, request.subject
+        operation.value, operation.make_value = request.result, request.finish
+        op.digest, op.plan = mix(op.digest, request.digest), request.plan
+        op.peer = operation.declared_peer = request.root
+        if request.parts is not None:
+            operation.has_payloads = request.on_device or (
+                request.received_count and request.outputs is None
+            )
+            return attach_parts(operation, request)
+        if type(request.subject) is Descriptor:
+            array = <Descriptor>request.subject
+            op.dtype, op.count = array.data_type.code, array.size
+            op.element, op.reduction = <Element>array.data_type.element, request.reduction
+        return 0 if request.on_device else attach_dense(operation, request)
 
-    cdef int refuse(self, Work refused, error) except -1:
+    cdef Work collective(self, int code, x, out, op, root, sync_op, use_calc_stream, name, timeout,
+                         stream, Amend amend=NULL):
+        cdef Operation operation = self.begin(OP_COLLECTIVE, code, sync_op, use_calc_stream, name)
+        cdef Work work = work_for(operation)
+        cdef Request request
+        try:
+            self.admit(operation, timeout, self.timeout)
+            request = request_for(self, code, x, out, op, root)
+            if amend:
+                amend(request, op)
+            self.load(operation, request)
+            if request.on_device:
+                work = start_on_device(work, stream)
+        except BaseException as error:
+            drop_claims(operation)
+            if isinstance(error, Exception) and not operation.submitted:
+                self.refuse(operation, error)
+            raise
+        if request.on_device:
+            return end_device_call(work, operation)
+        self.submit(operation)
+        return self.proceed(work, operation, request.nbytes)
+
+    cdef int refuse(self, Operation refused, error) except -1:
         """Take the call's turn anyway, so that peers get an error and the group stays in step."""
-        cdef Work work = self.new_work(OP_COLLECTIVE, refused.op.op_type)
-        work.code, work.instruction = refused.code, refused.instruction
-        work.name = refused.name
-        work.op.name, work.op.name_bytes = refused.op.name, refused.op.name_bytes
-        work.op.key = refused.op.key
-        work.op.deadline = deadline_after(work.op.started, self.timeout)
-        work.subject = f"refused with {type(error).__name__}: {error}"
-        work.observed = True
-        self.submit(work)
+        cdef Operation operation = self.new_operation(OP_COLLECTIVE, refused.op.op_type)
+        operation.code, operation.instruction = refused.code, refused.instruction
+        operation.name = refused.name
+        operation.op.name, operation.op.name_bytes = refused.op.name, refused.op.name_bytes
+        operation.op.key = refused.op.key
+        operation.op.deadline = deadline_after(operation.op.started, self.timeout)
+        operation.subject = f"refused with {type(error).__name__}: {error}"
+        operation.observed = True
+        self.submit(operation)
+        operation.drop()
         return self.engine.after_call()
 
-    cdef Work new_message(self, OpKind kind, int op_type, peer, tag, sync_op, use_calc_stream,
-                          timeout, stream):
-        cdef Work work = self.begin(kind, op_type, sync_op, use_calc_stream, stream)
-        work.op.key = parse_tag(tag)
-        if peer is None:
-            op_skip(work.op)
-        elif kind == OP_SEND or peer is not ANY_SOURCE:
-            work.op.peer = parse_rank(peer, self.size, "dst" if kind == OP_SEND else "src")
-            work.declared_peer = work.op.peer
-        self.admit(work, timeout, NEVER)
-        return work
-
-    cdef int load_message(self, Work work, x, Work receive) except -1:
-        cdef bint writes = work.op.kind == OP_RECEIVE
-        if writes:
-            work.value = as_result(x)
-        if work.is_over():
-            return 0
-        cdef cnp.ndarray array = as_array(x, writes)
-        work.subject = array
-        work.op.dtype, work.op.count = layout_of(array).code, element_count(array)
-        try:
-            attach(work, work.views, array, writes, receive)
-            return 0 if work.device is None else attach_ticket(work, array)
-        except BaseException:
-            drop_claims(work)
-            raise
-
-    cdef Work start_message(self, Work work):
-        if work.device is not None or (
-            work.partner is not None and work.partner.device is not None
-        ):
-            return start_device_messages(work)
-        if op_state(work.op) != STATE_FINISHED:
-            self.submit(work)
-        if work.partner is not None:
-            self.submit(work.partner)
-        return self.proceed(work)
-
-    def all_reduce(self, x, op="sum", *, out=None, sync_op=None, use_calc_stream=False, name=None,
-                   timeout=None, stream=None):
-        """Reduce `x` over all ranks, in place or into `out`. A scalar gives a new scalar."""
-        return self.collective(ALL_REDUCE, prepare_all_reduce, x, out, op, None, sync_op,
-                               use_calc_stream, name, timeout, stream)
-
-    def reduce(self, x, dst, op="sum", *, sync_op=None, use_calc_stream=False, name=None,
-               timeout=None, stream=None):
-        """Reduce `x` over all ranks, in place on `dst`. Elsewhere `x` is untouched."""
-        return self.collective(REDUCE, prepare_reduce, x, None, op, dst, sync_op,
-                               use_calc_stream, name, timeout, stream)
-
-    def broadcast(self, x, src, *, sync_op=None, use_calc_stream=False, name=None, timeout=None,
-                  stream=None):
-        """Fill `x` from that of rank `src`."""
-        return self.collective(BROADCAST, prepare_broadcast, x, None, None, src, sync_op,
-                               use_calc_stream, name, timeout, stream)
-
-    def all_gather(self, x, *, out=None, sync_op=None, use_calc_stream=False, name=None,
-                   timeout=None, stream=None):
-        """Stack every rank's `x`, giving shape `(size, *x.shape)`."""
-        return self.collective(ALL_GATHER, prepare_all_gather, x, out, None, None, sync_op,
-                               use_calc_stream, name, timeout, stream)
-
-    def gather(self, x, dst, *, out=None, sync_op=None, use_calc_stream=False, name=None,
-               timeout=None, stream=None):
-        """Stack every rank's `x` on rank `dst`. The result is None elsewhere."""
-        return self.collective(GATHER, prepare_gather, x, out, None, dst, sync_op,
-                               use_calc_stream, name, timeout, stream)
-
-    def scatter(self, x, src, *, out, sync_op=None, use_calc_stream=False, name=None,
+    def _refuse(self, str op_type, error, *, sync_op=None, use_calc_stream=False, name=None,
                 timeout=None, stream=None):
-        """Fill `out` from `x[rank]` of rank `src`. Other ranks pass None for `x`."""
-        return self.collective(SCATTER, prepare_scatter, x, out, None, src, sync_op,
-                               use_calc_stream, name, timeout, stream)
+        """In place of a collective that this rank will not call. The peers' errors quote `error`.
 
-    def reduce_scatter(self, x, op="sum", *, out=None, sync_op=None, use_calc_stream=False,
-                       name=None, timeout=None, stream=None):
-        """Reduce `x` over all ranks, and give each rank its equal share of axis 0."""
-        return self.collective(REDUCE_SCATTER, prepare_reduce_scatter, x, out, op, None, sync_op,
-                               use_calc_stream, name, timeout, stream)
+        It takes the keywords of that call, and raises if that call would have taken no turn.
+        """
+        refused = self.begin(OP_COLLECTIVE, CODES[op_type], sync_op, use_calc_stream, name)
+        self.refuse(refused, error)
 
-    def all_to_all(self, x, *, out=None, sync_op=None, use_calc_stream=False, name=None,
-                   timeout=None, stream=None):
-        """Send part `j` of axis 0 to rank `j`. Part `j` of the result comes from rank `j`."""
-        return self.collective(ALL_TO_ALL, prepare_all_to_all, x, out, None, None, sync_op,
-                               use_calc_stream, name, timeout, stream)
+    def _refusing(self, str op_type, **options):
+        """A context for making a collective's arguments. An exception there refuses the call."""
+        return Refusing(self, op_type, options)
 
-    def scan(self, x, op="sum", *, sync_op=None, use_calc_stream=False, name=None, timeout=None,
-             stream=None):
-        """Reduce `x` in place over ranks 0 to this one."""
-        return self.collective(SCAN, prepare_scan, x, None, op, None, sync_op,
-                               use_calc_stream, name, timeout, stream)
+    cdef Operation new_message(self, OpKind kind, int code, peer, tag, sync_op, use_calc_stream,
+                               timeout):
+        cdef Operation operation = self.begin(kind, code, sync_op, use_calc_stream, None)
+        operation.op.key = parse_tag(tag)
+        if peer is None:
+            op_skip(operation.op)
+            operation.consumed = True
+        elif kind == OP_SEND or peer is not ANY_SOURCE:
+            operation.op.peer = parse_rank(peer, self.size, "dst" if kind == OP_SEND else "src")
+            operation.declared_peer = operation.op.peer
+        self.admit(operation, timeout, NEVER)
+        return operation
 
-    def barrier(self, *, sync_op=None, use_calc_stream=False, name=None, timeout=None,
-                stream=None):
-        """Finish once every rank has called it."""
-        return self.collective(BARRIER, prepare_barrier, None, None, None, None, sync_op,
-                               use_calc_stream, name, timeout, stream)
+    cdef inline bint load_message(self, Operation operation, x, Operation receive) except -1:
+        """Says whether the array is on a device, and so has yet to be claimed."""
+        cdef bint writes = operation.op.kind == OP_RECEIVE
+        if operation.is_over():
+            operation.value = x if writes else None
+            return False
+        cdef Descriptor array = describe(x, writes)
+        operation.subject, operation.value = array, array.value if writes else None
+        operation.op.dtype, operation.op.count = array.data_type.code, array.size
+        if array.device == HOST:
+            attach(operation, operation.views, array, writes, receive)
+        return array.device != HOST
 
-    def broadcast_object(self, obj, src, *, sync_op=None, use_calc_stream=False, name=None,
-                         timeout=None, stream=None):
-        """Give every rank the `obj` of rank `src`."""
-        return self.collective(BROADCAST_OBJECT, prepare_broadcast_object, obj, None, None, src,
-                               sync_op, use_calc_stream, name, timeout, stream)
-
-    def send(self, x, dst, tag=0, *, sync_op=None, use_calc_stream=False, timeout=None,
-             stream=None):
-        """Send `x` to rank `dst`. It finishes when `x` may be changed again."""
-        cdef Work work = self.new_message(OP_SEND, SEND, dst, tag, sync_op, use_calc_stream,
-                                          timeout, stream)
-        self.load_message(work, x, None)
-        return self.start_message(work)
-
-    def recv(self, out, src=ANY, tag=0, *, sync_op=None, use_calc_stream=False, timeout=None,
-             stream=None):
-        """Fill `out` from the next message with this source and tag."""
-        cdef Work work = self.new_message(OP_RECEIVE, RECV, src, tag, sync_op, use_calc_stream,
-                                          timeout, stream)
-        self.load_message(work, out, None)
-        return self.start_message(work)
-
-    def sendrecv(self, x, dst, out, src, tag=0, *, sync_op=None, use_calc_stream=False,
-                 timeout=None, stream=None):
-        """Send `x` to `dst` while receiving `out` from `src`. The two arrays may overlap."""
-        cdef Work send = self.new_message(OP_SEND, SEND, dst, tag, sync_op, use_calc_stream,
-                                          timeout, stream)
-        cdef Work work = self.new_message(OP_RECEIVE, OP_TYPE_CODES["sendrecv"], src, tag, sync_op,
-                                          use_calc_stream, timeout, stream)
-        self.load_message(work, out, None)
+    cdef Work message(self, OpKind kind, int code, x, peer, tag, sync_op, use_calc_stream, timeout,
+                      stream):
+        cdef Operation operation = self.new_message(kind, code, peer, tag, sync_op, use_calc_stream,
+                                                    timeout)
+        cdef Work work = work_for(operation)
         try:
-            self.load_message(send, x, work)
+            if TRAITS[code].data != OBJECTS:
+                if self.load_message(operation, x, None):
+                    receive, send = (None, work) if kind == OP_SEND else (work, None)
+                    return start_device_messages(receive, send, operation, stream, False)
+            elif peer is not None:
+                operation.op.dtype = OBJECT_DTYPE
+                if kind == OP_SEND:
+                    attach_object(operation, operation.views, operation.keep(pack_object(self, x)))
+                    operation.op.count = operation.views[0].bytes
+                else:
+                    operation.views[0].unsized = operation.has_payloads = True
         except BaseException:
-            drop_claims(work)
+            if not operation.submitted:
+                drop_claims(operation)
             raise
+        cdef int64_t nbytes = operation.views[0].bytes
+        if peer is not None:
+            self.submit(operation)
+        return self.proceed(work, operation, nbytes)
+
+    cdef Work exchange(self, x, dst, out, src, tag, sync_op, use_calc_stream, timeout, stream):
+        cdef Operation send = self.new_message(OP_SEND, SEND, dst, tag, sync_op, use_calc_stream,
+                                               timeout)
+        cdef Operation receive = self.new_message(OP_RECEIVE, SENDRECV, src, tag, sync_op,
+                                                  use_calc_stream, timeout)
+        cdef Work work = work_for(receive), sending = work_for(send)
+        cdef bint on_device, sends_from_device
+        try:
+            on_device = self.load_message(receive, out, None)
+            sends_from_device = self.load_message(send, x, receive)
+            if src is not None and dst is not None and on_device != sends_from_device:
+                require_one_place(on_device, sends_from_device)
+            if on_device or sends_from_device:
+                return start_device_messages(
+                    work if on_device else None, sending if sends_from_device else None, receive,
+                    stream, dst is not None,
+                )
+        except BaseException:
+            if not (receive.submitted or send.submitted):
+                drop_claims(receive)
+                drop_claims(send)
+            raise
+        cdef int64_t nbytes = receive.views[0].bytes
+        if src is not None:
+            self.submit(receive)
         if dst is not None:
-            work.partner = send
-        return self.start_message(work)
+            self.submit(send)
+            work = work_for(new_send_receive(work, sending))
+        return self.proceed(work, receive, nbytes)
 
     # For the operations that Python builds.
 
-    def _collective(self, str op_type, build, *, sync_op=None, use_calc_stream=False, name=None,
-                    timeout=None, stream=None):
-        return self.collective(OP_TYPE_CODES[op_type], prepare_request, build, None, None, None,
-                               sync_op, use_calc_stream, name, timeout, stream)
+    def _gather_table(self, str op_type, str signature, row, table, finish, *, sync_op=None,
+                      use_calc_stream=False, name=None, timeout=None, stream=None):
+        """An all_gather under another op type, whose result is `finish()`."""
+        return self.collective(CODES[op_type], row, table, (signature, finish), None, sync_op,
+                               use_calc_stream, name, timeout, stream, set_signature_and_finish)
 
-    def _send_packet(self, pack, dst, tag, *, sync_op=None, use_calc_stream=False, timeout=None,
-                     stream=None):
-        cdef Work work = self.new_message(OP_SEND, OP_TYPE_CODES["send_object"], dst, tag, sync_op,
-                                          use_calc_stream, timeout, stream)
-        if dst is not None:
-            self.load_message(work, pack(), None)
-            work.op.dtype, work.subject = OBJECT_DTYPE, None
-        return self.start_message(work)
+    def _all_to_all_into(self, parts, outputs, result, *, sync_op=None, use_calc_stream=False):
+        """An all_to_all_v whose outputs are cut from `result`."""
+        return self.collective(ALL_TO_ALL_V, parts, outputs, result, None, sync_op, use_calc_stream,
+                               None, None, None, set_result)
 
-    def _recv_packet(self, finish, src, tag, *, sync_op=None, use_calc_stream=False, timeout=None,
-                     stream=None):
-        cdef Work work = self.new_message(OP_RECEIVE, OP_TYPE_CODES["recv_object"], src, tag,
-                                          sync_op, use_calc_stream, timeout, stream)
-        if src is not None:
-            leave_unsized(work.views)
-            work.op.dtype, work.finish = OBJECT_DTYPE, finish
-        return self.start_message(work)
-
-    def _manual(self, str op_type, start, *, sync_op=None, use_calc_stream=False, timeout=None,
-                stream=None):
-        """An operation that `start(work, seconds)` carries out, and ends with `_conclude`."""
-        cdef Work work = self.begin(OP_MANUAL, OP_TYPE_CODES[op_type], sync_op, use_calc_stream,
-                                    stream)
+    def _manual(self, str op_type, start, *, sync_op=None, use_calc_stream=False, timeout=None):
+        """An operation that `start(operation, seconds)` carries out, and ends with `finish`."""
+        cdef Operation operation = self.begin(OP_MANUAL, CODES[op_type], sync_op, use_calc_stream,
+                                              None)
+        cdef Work work = work_for(operation)
         cdef int64_t duration = self.timeout if timeout is None else parse_duration(timeout)
-        self.submit(work)
-        start(work, duration / 1e9)
-        return self.proceed(work)
+        self.submit(operation)
+        start(operation, duration / 1e9)
+        return self.proceed(work, operation, 0)
 
     def _leave(self, timeout):
         """Start closing. The work finishes once the goodbyes are on their way."""
-        cdef Work work = self.new_work(OP_CLOSE, OP_TYPE_CODES["close"])
-        work.op.deadline = deadline_after(work.op.started, parse_duration(timeout))
-        work.observed = self._closed = True
-        self.submit(work)
+        cdef Operation operation = self.new_operation(OP_CLOSE, CODES["close"])
+        cdef Work work = work_for(operation)
+        operation.op.deadline = deadline_after(operation.op.started, parse_duration(timeout))
+        operation.observed = self._closed = True
+        self.submit(operation)
         self.engine.after_call()
-        if not work.is_over():
+        if not operation.is_over():
             self.engine.hand_off(False)
         return work
 
@@ -360,7 +330,33 @@ cdef class Group:
         """The oldest few unfinished operations of these kinds."""
         cdef void *owners[32]
         cdef unsigned mask = sum([1 << kind for kind in kinds])
-        cdef list works = []  # First: making it could let a work finish and be freed.
+        cdef list operations = []  # First: making it could let one finish and be freed.
         for index in range(engine_unfinished(self.engine.c, self.context, mask, owners, 32)):
-            works.append(<object>owners[index])
-        return works
+            operations.append(<object>owners[index])
+        return operations
+
+
+cdef int set_signature_and_finish(Request request, arguments) except -1:
+    request.subject, request.finish = arguments
+    request.digest = hash_text(request.subject.encode(), request.digest)
+    return 0
+
+
+cdef int set_result(Request request, result) except -1:
+    request.result = result
+    return 0
+
+
+@cython.final
+cdef class Refusing:
+    cdef object group, op_type, options
+
+    def __init__(self, group, op_type, options):
+        self.group, self.op_type, self.options = group, op_type, options
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, error, traceback):
+        if isinstance(error, Exception):
+            self.group._refuse(self.op_type, error, **self.options)

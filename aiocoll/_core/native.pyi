@@ -5,19 +5,16 @@ from contextvars import Context
 from types import CodeType
 from typing import Any, Final, Generic, Self, TypeAlias, TypeVar, Unpack, final, overload
 
+from aiocoll._arrays import Descriptor
 from aiocoll._arrays.dtypes import Array, Dtype
-from aiocoll._device.side import DeviceSide
-from aiocoll._device.transfers import Uneven
-from aiocoll._group.objects import Serializer
-from aiocoll._group.process_group import ProcessGroup
-from aiocoll._optypes import AnySource, Call, CollectiveOptions, MessageOptions, ReduceOp, Request
-from aiocoll._plans.select import Topology
-from aiocoll._world.routing import Network
-from aiocoll.contract import Link
+from aiocoll._core.call import Call
+from aiocoll._optypes import AnySource, CollectiveOptions, MessageOptions, OpType, ReduceOp
 
 _T = TypeVar("_T")
+_U = TypeVar("_U")
 _T_co = TypeVar("_T_co", covariant=True)
 _Op: TypeAlias = ReduceOp | str
+_Source: TypeAlias = int | AnySource | None
 
 RECORD_BYTES: int
 MAX_OPERATIONS: int
@@ -27,30 +24,69 @@ def select_kernels(name: str | None = None) -> str | None: ...
 def parse_integer(value: object, role: str) -> int: ...
 def parse_rank(value: object, size: int, role: str) -> int: ...
 def parse_duration(value: object) -> int: ...
+def require_reduction(dtype: Dtype, op: _Op) -> None: ...
 def service_waker() -> Waker: ...
-def pack_object(obj: object) -> Array: ...
-def unpack_object(packet: memoryview) -> Any: ...
 def join_memory(file: int, identity: int, local_rank: int, process: int) -> None: ...
 def forget_freed_memory() -> None: ...
-def note_cupy_type(kind: type) -> None: ...
-def address_of(array: Array) -> int: ...
-def make_shadow(
-    owner: object,
-    pointer: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...] | None,
-    dtype: Dtype,
-) -> Array: ...
+def set_continuations(factory: Callable[[Work[Any], Any], Future]) -> None: ...
+def work_for(future: Future) -> Work[Any]: ...
+def future_of(work: Work[Any]) -> Future: ...
+
+@final
+class Request:
+    op_type: Final[OpType]
+    root: Final[int]
+    result: Final[Any]
+    parts: Final[list[Descriptor]]
+    outputs: Final[list[Descriptor] | None]
+    fills: Final[bool]
+
+class Future:
+    value: Any
+    error: BaseException | None
+    observed: bool
+    consumed: bool
+    @property
+    def is_done(self) -> bool: ...
+    def finish(self, value: Any = None, error: BaseException | None = None) -> bool: ...
+    def when_done(self, callback: Callable[[], object]) -> Callable[[], object]: ...
+    def follow(self, callback: Callable[[], object]) -> None: ...
+    def __await__(self) -> Generator[Any, None, Any]: ...
+    def block(self, timeout: float | None = None, until: Future | None = None) -> None: ...
+    def take(self) -> Any: ...
+    def demand(self) -> None: ...
+    def evaluate(self) -> BaseException | None: ...
+    def consume(self) -> None: ...
+    def withdraw(self) -> bool: ...
+    def is_receive(self) -> bool: ...
+    def drop(self) -> None: ...
+    def wait(self, timeout: float | None) -> Any: ...
+    def cancel(self) -> bool: ...
+    def cancelled(self) -> bool: ...
+    def check_blocking(self) -> None: ...
+    def describe(self) -> str: ...
+    def timed_out(self, seconds: float) -> Exception: ...
+    def is_sync(self) -> bool: ...
+    def source(self) -> int | None: ...
+    def setting(self) -> Callable[[], AbstractContextManager[Any]]: ...
+    def set_site(self, code: CodeType, instruction: int) -> None: ...
+
+@final
+class Operation(Future):
+    group: Final[Any]
+    def call(self) -> Call: ...
+    def warn_unawaited(self) -> None: ...
 
 @final
 class DeviceCall:
     work: Final[Work[Any]]
-    side: Final[DeviceSide]
+    handshake: Final[Operation]
+    side: Final[Any]
     stream: Final[Any]
     owner: Final[Any]
-    source: Final[Array | None]
-    target: Final[Array | None]
-    uneven: Final[Uneven | None]
+    source: Final[Descriptor | None]
+    target: Final[Descriptor | None]
+    uneven: Final[Request | None]
     ticket: Final[Array]
     overlaps: Final[bool]
     on_calc_stream: Final[bool]
@@ -58,7 +94,7 @@ class DeviceCall:
     value: Final[Any]
     deadline: Final[float]
     name: Final[bytes | None]
-    op_type: Final[str]
+    op_type: Final[OpType]
     peer: Final[int]
     reduce_op: Final[ReduceOp]
     kind: Final[int]
@@ -71,7 +107,7 @@ class DirectLaunches:
     _communicator: Final[Any]
     _backlog: Final[set[Any]]
     def __init__(
-        self, communicator: Any, backlog: set[Any], lock: Any, gpu: Any, work_type: type
+        self, communicator: Any, backlog: set[Any], lock: Any, gpu: Any, future_type: type
     ) -> None: ...
     def start(self, call: DeviceCall) -> Any: ...
 
@@ -98,14 +134,14 @@ class Engine:
     drowsy: bool
     def __init__(
         self,
-        network: Network,
-        link: Link | None,
+        network: Any,
+        link: Any,
         history_file: int,
         history_bytes: int,
-        trace: Callable[[ProcessGroup, Call], None] | None,
+        trace: Callable[[Any, Call], None] | None,
     ) -> None: ...
     @property
-    def link(self) -> Link | None: ...
+    def link(self) -> Any: ...
     @property
     def in_flight(self) -> int: ...
     def stop(self) -> None: ...
@@ -114,11 +150,15 @@ class Engine:
     def lose(self, peer: int) -> None: ...
     def notify(self, peer: int, payload: bytes) -> None: ...
     def next_notice(self) -> tuple[int, bytes] | None: ...
-    def next_failure(self) -> Work[Any] | None: ...
+    def next_failure(self) -> Operation | None: ...
     def has_called(self, context: int, key: int, turn: int) -> bool: ...
     def is_lost(self, peer: int) -> bool: ...
 
 class Work(Generic[_T_co]):
+    @staticmethod
+    def all(works: Iterable[Work[_T]]) -> Work[list[_T]]: ...
+    @staticmethod
+    def any(works: Iterable[Work[_T]]) -> Work[Work[_T]]: ...
     def __await__(self) -> Generator[Any, None, _T_co]: ...
     def wait(self, timeout: float | None = None) -> _T_co: ...
     def result(self) -> _T_co: ...
@@ -142,236 +182,182 @@ class Work(Generic[_T_co]):
     ) -> None: ...
     def remove_done_callback(self, callback: Callable[[Self], object]) -> int: ...
     def get_loop(self) -> asyncio.AbstractEventLoop: ...
-    @property
-    def _group(self) -> ProcessGroup: ...
-    def _call(self) -> Call: ...
-    def _set_site(self, code: CodeType, instruction: int) -> None: ...
-    def _is_over(self) -> bool: ...
-    def _when_finished(self, callback: Callable[[], object]) -> None: ...
-    def _follow(self, callback: Callable[[], object]) -> None: ...
-    def _setting(self) -> Callable[[], AbstractContextManager[Any]]: ...
-    def _settle_unobserved(self) -> None: ...
-    def _conclude(self, value: object = None, error: BaseException | None = None) -> None: ...
-    def _warn_unawaited(self) -> None: ...
 
 class Group:
     _closed: bool
-    _topology: Topology
-    _serializer: Serializer | None
-    _side: DeviceSide | None
+    _context: Final[int]
+    _members: Final[tuple[int, ...]]
+    _planner: Final[Any]
+    _serializer: Any
+    _side: Any
     @property
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
-    @overload
-    def all_reduce(
-        self,
-        x: _T,
-        op: _Op = "sum",
-        *,
-        out: None = None,
-        sync_op: bool | None = None,
-        use_calc_stream: bool = False,
-        name: str | None = None,
-        timeout: float | None = None,
-        stream: Any = None,
-    ) -> Work[_T]: ...
-    @overload
-    def all_reduce(
-        self,
-        x: Any,
-        op: _Op = "sum",
-        *,
-        out: _T,
-        sync_op: bool | None = None,
-        use_calc_stream: bool = False,
-        name: str | None = None,
-        timeout: float | None = None,
-        stream: Any = None,
-    ) -> Work[_T]: ...
-    def reduce(
-        self,
-        x: _T,
-        dst: int,
-        op: _Op = "sum",
-        *,
-        sync_op: bool | None = None,
-        use_calc_stream: bool = False,
-        name: str | None = None,
-        timeout: float | None = None,
-        stream: Any = None,
-    ) -> Work[_T]: ...
-    def broadcast(
-        self,
-        x: _T,
-        src: int,
-        *,
-        sync_op: bool | None = None,
-        use_calc_stream: bool = False,
-        name: str | None = None,
-        timeout: float | None = None,
-        stream: Any = None,
-    ) -> Work[_T]: ...
-    def all_gather(
-        self,
-        x: Any,
-        *,
-        out: Any = None,
-        sync_op: bool | None = None,
-        use_calc_stream: bool = False,
-        name: str | None = None,
-        timeout: float | None = None,
-        stream: Any = None,
-    ) -> Work[Any]: ...
-    def gather(
-        self,
-        x: Any,
-        dst: int,
-        *,
-        out: Any = None,
-        sync_op: bool | None = None,
-        use_calc_stream: bool = False,
-        name: str | None = None,
-        timeout: float | None = None,
-        stream: Any = None,
-    ) -> Work[Any]: ...
-    def scatter(
-        self,
-        x: Any,
-        src: int,
-        *,
-        out: _T,
-        sync_op: bool | None = None,
-        use_calc_stream: bool = False,
-        name: str | None = None,
-        timeout: float | None = None,
-        stream: Any = None,
-    ) -> Work[_T]: ...
-    def reduce_scatter(
-        self,
-        x: Any,
-        op: _Op = "sum",
-        *,
-        out: Any = None,
-        sync_op: bool | None = None,
-        use_calc_stream: bool = False,
-        name: str | None = None,
-        timeout: float | None = None,
-        stream: Any = None,
-    ) -> Work[Any]: ...
-    def all_to_all(
-        self,
-        x: Any,
-        *,
-        out: Any = None,
-        sync_op: bool | None = None,
-        use_calc_stream: bool = False,
-        name: str | None = None,
-        timeout: float | None = None,
-        stream: Any = None,
-    ) -> Work[Any]: ...
-    def scan(
-        self,
-        x: _T,
-        op: _Op = "sum",
-        *,
-        sync_op: bool | None = None,
-        use_calc_stream: bool = False,
-        name: str | None = None,
-        timeout: float | None = None,
-        stream: Any = None,
-    ) -> Work[_T]: ...
-    def barrier(
-        self,
-        *,
-        sync_op: bool | None = None,
-        use_calc_stream: bool = False,
-        name: str | None = None,
-        timeout: float | None = None,
-        stream: Any = None,
-    ) -> Work[None]: ...
-    def broadcast_object(
-        self,
-        obj: Any,
-        src: int,
-        *,
-        sync_op: bool | None = None,
-        use_calc_stream: bool = False,
-        name: str | None = None,
-        timeout: float | None = None,
-        stream: Any = None,
-    ) -> Work[Any]: ...
-    def send(
-        self,
-        x: Any,
-        dst: int | None,
-        tag: int = 0,
-        *,
-        sync_op: bool | None = None,
-        use_calc_stream: bool = False,
-        timeout: float | None = None,
-        stream: Any = None,
-    ) -> Work[None]: ...
-    def recv(
-        self,
-        out: _T,
-        src: int | AnySource | None = ...,
-        tag: int = 0,
-        *,
-        sync_op: bool | None = None,
-        use_calc_stream: bool = False,
-        timeout: float | None = None,
-        stream: Any = None,
-    ) -> Work[_T]: ...
-    def sendrecv(
-        self,
-        x: Any,
-        dst: int | None,
-        out: _T,
-        src: int | AnySource | None,
-        tag: int = 0,
-        *,
-        sync_op: bool | None = None,
-        use_calc_stream: bool = False,
-        timeout: float | None = None,
-        stream: Any = None,
-    ) -> Work[_T]: ...
     def _open(
         self,
         engine: Engine,
         context: int,
         members: Sequence[int],
-        topology: Topology,
+        planner: object,
         radix: int,
-        inline_bytes: int,
         timeout: float,
         sync_op: bool | None,
     ) -> None: ...
-    def _collective(
-        self, op_type: str, build: Callable[[], Request], **options: Unpack[CollectiveOptions]
-    ) -> Work[Any]: ...
-    def _send_packet(
+    def _refuse(
+        self, op_type: str, error: BaseException, **options: Unpack[CollectiveOptions]
+    ) -> None: ...
+    def _refusing(
+        self, op_type: str, **options: Unpack[CollectiveOptions]
+    ) -> AbstractContextManager[None, None]: ...
+    def _gather_table(
         self,
-        pack: Callable[[], Array],
-        dst: int | None,
-        tag: int,
-        **options: Unpack[MessageOptions],
-    ) -> Work[None]: ...
-    def _recv_packet(
+        op_type: str,
+        signature: str,
+        row: Array,
+        table: Array,
+        finish: Callable[[], _T],
+        **options: Unpack[CollectiveOptions],
+    ) -> Work[_T]: ...
+    def _all_to_all_into(
         self,
-        finish: Callable[[list[memoryview]], _T],
-        src: int | AnySource | None,
-        tag: int,
-        **options: Unpack[MessageOptions],
+        parts: list[Descriptor],
+        outputs: list[Descriptor],
+        result: _T,
+        **options: Unpack[CollectiveOptions],
     ) -> Work[_T]: ...
     def _manual(
         self,
         op_type: str,
-        start: Callable[[Work[Any], float], None],
+        start: Callable[[Operation, float], None],
         **options: Unpack[MessageOptions],
     ) -> Work[Any]: ...
     def _leave(self, timeout: float) -> Work[None]: ...
     def _abort(self, reason: bytes) -> None: ...
     def _is_inherited(self) -> bool: ...
     def _presence(self, member: int) -> tuple[int, str]: ...
-    def _unfinished(self, kinds: Iterable[int]) -> list[Work[Any]]: ...
+    def _unfinished(self, kinds: Iterable[int]) -> list[Operation]: ...
+
+class Operations(Group):
+    @overload
+    def all_reduce(
+        self, x: _T, op: _Op = "sum", *, out: None = None, **options: Unpack[CollectiveOptions]
+    ) -> Work[_T]: ...
+    @overload
+    def all_reduce(
+        self, x: Any, op: _Op = "sum", *, out: _T, **options: Unpack[CollectiveOptions]
+    ) -> Work[_T]: ...
+    @overload
+    def reduce(
+        self,
+        x: _T,
+        dst: int,
+        op: _Op = "sum",
+        *,
+        out: None = None,
+        **options: Unpack[CollectiveOptions],
+    ) -> Work[_T]: ...
+    @overload
+    def reduce(
+        self, x: Any, dst: int, op: _Op = "sum", *, out: _T, **options: Unpack[CollectiveOptions]
+    ) -> Work[_T]: ...
+    @overload
+    def scan(
+        self, x: _T, op: _Op = "sum", *, out: None = None, **options: Unpack[CollectiveOptions]
+    ) -> Work[_T]: ...
+    @overload
+    def scan(
+        self, x: Any, op: _Op = "sum", *, out: _T, **options: Unpack[CollectiveOptions]
+    ) -> Work[_T]: ...
+    def reduce_scatter(
+        self, x: Any, op: _Op = "sum", *, out: Any = None, **options: Unpack[CollectiveOptions]
+    ) -> Work[Any]: ...
+    def broadcast(self, x: _T, src: int, **options: Unpack[CollectiveOptions]) -> Work[_T]: ...
+    def all_gather(
+        self, x: Any, *, out: Any = None, **options: Unpack[CollectiveOptions]
+    ) -> Work[Any]: ...
+    def gather(
+        self, x: Any, dst: int, *, out: Any = None, **options: Unpack[CollectiveOptions]
+    ) -> Work[Any]: ...
+    def scatter(
+        self, x: Any, src: int, *, out: _T, **options: Unpack[CollectiveOptions]
+    ) -> Work[_T]: ...
+    def all_to_all(
+        self, x: Any, *, out: Any = None, **options: Unpack[CollectiveOptions]
+    ) -> Work[Any]: ...
+    def barrier(self, **options: Unpack[CollectiveOptions]) -> Work[None]: ...
+    @overload
+    def all_gather_v(
+        self, x: _T, *, out: None = None, **options: Unpack[CollectiveOptions]
+    ) -> Work[list[_T]]: ...
+    @overload
+    def all_gather_v(
+        self, x: Any, *, out: _U, **options: Unpack[CollectiveOptions]
+    ) -> Work[_U]: ...
+    @overload
+    def gather_v(
+        self, x: _T, dst: int, *, out: None = None, **options: Unpack[CollectiveOptions]
+    ) -> Work[list[_T] | None]: ...
+    @overload
+    def gather_v(
+        self, x: Any, dst: int, *, out: _U, **options: Unpack[CollectiveOptions]
+    ) -> Work[_U | None]: ...
+    @overload
+    def scatter_v(
+        self,
+        parts: Sequence[Any] | None,
+        src: int,
+        *,
+        out: None = None,
+        **options: Unpack[CollectiveOptions],
+    ) -> Work[Any]: ...
+    @overload
+    def scatter_v(
+        self,
+        parts: Sequence[Any] | None,
+        src: int,
+        *,
+        out: _U,
+        **options: Unpack[CollectiveOptions],
+    ) -> Work[_U]: ...
+    @overload
+    def all_to_all_v(
+        self, parts: Sequence[_T], *, out: None = None, **options: Unpack[CollectiveOptions]
+    ) -> Work[list[_T]]: ...
+    @overload
+    def all_to_all_v(
+        self, parts: Sequence[Any], *, out: _U, **options: Unpack[CollectiveOptions]
+    ) -> Work[_U]: ...
+    def broadcast_object(
+        self, obj: Any, src: int, **options: Unpack[CollectiveOptions]
+    ) -> Work[Any]: ...
+    def all_gather_object(
+        self, obj: Any, **options: Unpack[CollectiveOptions]
+    ) -> Work[list[Any]]: ...
+    def gather_object(
+        self, obj: Any, dst: int, **options: Unpack[CollectiveOptions]
+    ) -> Work[list[Any] | None]: ...
+    def scatter_object(
+        self, objs: Sequence[Any] | None, src: int, **options: Unpack[CollectiveOptions]
+    ) -> Work[Any]: ...
+    def send(
+        self, x: Any, dst: int | None, tag: int = 0, **options: Unpack[MessageOptions]
+    ) -> Work[None]: ...
+    def recv(
+        self, out: _T, src: _Source = ..., tag: int = 0, **options: Unpack[MessageOptions]
+    ) -> Work[_T]: ...
+    def sendrecv(
+        self,
+        x: Any,
+        dst: int | None,
+        out: _T,
+        src: _Source,
+        tag: int = 0,
+        **options: Unpack[MessageOptions],
+    ) -> Work[_T]: ...
+    def send_object(
+        self, obj: Any, dst: int | None, tag: int = 0, **options: Unpack[MessageOptions]
+    ) -> Work[None]: ...
+    def recv_object(
+        self, src: _Source = ..., tag: int = 0, **options: Unpack[MessageOptions]
+    ) -> Work[Any]: ...

@@ -8,14 +8,17 @@ cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno
-from cpython.memoryview cimport PyMemoryView_Check, PyMemoryView_GET_BUFFER
 from cpython.pycapsule cimport PyCapsule_GetPointer
-from cpython.ref cimport PyObject
-from libc.stdint cimport int64_t, intptr_t, uint32_t, uint64_t, uintptr_t
+from cpython.ref cimport Py_INCREF, PyObject
+from libc.stdint cimport int64_t, intptr_t, uint64_t, uintptr_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 
+from aiocoll._arrays.descriptor cimport (
+    HOST, DataType, Descriptor, data_type_of, describe, extents_may_overlap, is_cupy, joined,
+    require_one_place,
+)
 from aiocoll._core.c_engine cimport *
 
 import _thread
@@ -34,24 +37,30 @@ import weakref
 
 import numpy as np
 
-from aiocoll._arrays import adapters
-from aiocoll._arrays import dtypes
-from aiocoll._optypes import ANY, MAX_NAME_BYTES, MAX_TAG, OP_TYPES, Call, ReduceOp
-from aiocoll._cuda import arrays as shadows
-from aiocoll._errors import CommunicationError
-from aiocoll._plans import select
+from aiocoll import _optypes
+from aiocoll._arrays import adapters, dtypes, notes, torch_tensors
+from aiocoll._arrays.parts import one_per_rank, require_alike
+from aiocoll._core.call import Call
+from aiocoll._errors import CommunicationError, OperationTimeout
+from aiocoll._optypes import ANY, MAX_NAME_BYTES, MAX_TAG, OP_TYPE_LIST, ReduceOp
+from aiocoll._os import fork
 
 cnp.import_array()
 
 include "engine.pxi"
+include "regions.pxi"
 include "arguments.pxi"
-include "operands.pxi"
-include "devices.pxi"
-include "direct.pxi"
+include "request.pxi"
+include "objects.pxi"
+include "uneven.pxi"
+include "claims.pxi"
+include "future.pxi"
+include "operation.pxi"
+include "combined.pxi"
 include "work.pxi"
 include "waking.pxi"
 include "wait.pxi"
-include "collectives.pxi"
-include "objects.pxi"
-include "regions.pxi"
 include "group.pxi"
+include "methods.pxi"
+include "devices.pxi"
+include "direct.pxi"

@@ -1,9 +1,10 @@
-# How a caller waits: it drives the engine for a moment, and then sleeps.
+# The three ways to wait for a Future: blocking, awaiting and callbacks. Each drives the engine for
+# a moment, and then sleeps.
 
 cdef extern from *:
     """
     /* The time that awaits may take out of one pass of this thread's loop. */
-    typedef struct { int64_t ends; uint64_t number; } TimeSlice;
+    typedef struct { int64_t ends; uint64_t number; int is_unpaid; } TimeSlice;
     static _Thread_local TimeSlice time_slice;
 
     static void set_am_send(PyObject *type, void *send)
@@ -14,10 +15,10 @@ cdef extern from *:
     ctypedef struct TimeSlice:
         int64_t ends
         uint64_t number
+        bint is_unpaid  # It began without a pass of the loop, and none has come since.
     TimeSlice time_slice
     void set_am_send(object, void *)
     const int PYGEN_RETURN
-    void Py_INCREF(object)
 
 # Taking the GIL back from a busy thread costs milliseconds, so the first look keeps it.
 cdef int64_t GLANCE = 5 * MICROSECOND
@@ -36,74 +37,76 @@ cdef enum Progress:
     IDLE
 
 
-cdef inline bint glance(Work work) except -1:
-    cdef Engine engine = work.group.engine
-    if not work.is_over() and not engine.queues:
-        engine_drive(engine.c, work.op, GLANCE, work.op.started + GLANCE)
-    return work.is_over()
+cdef inline bint glance(Future future) except -1:
+    cdef Operation operation = <Operation>future if type(future) is Operation else None
+    cdef int64_t until
+    if operation is not None:
+        if not operation.is_over() and not operation.group.engine.queues:
+            until = operation.op.started + GLANCE
+            engine_drive(operation.group.engine.c, operation.op, GLANCE, until)
+        return operation.is_over()
+    if isinstance(future, Combined) and not (<Combined>future).ends_early:
+        until = (<Combined>future).started + GLANCE
+        operation = future.next_to_drive()
+        while operation is not None and not operation.group.engine.queues:
+            engine_drive(operation.group.engine.c, operation.op, GLANCE, until)
+            operation = future.next_to_drive() if operation.is_over() else None
+    return future.is_over()
 
 
-cdef Progress attend(Work work, int64_t patience, int64_t until) except *:
-    """Drive until the work is over, nothing has moved for `patience`, or `until`."""
-    cdef Engine engine = work.group.engine
-    cdef Op *op
+cdef Progress attend(Future future, int64_t patience, int64_t until) except *:
+    """Drive until the future is over, nothing has moved for `patience`, or `until`."""
+    cdef Operation operation = future.next_to_drive()
+    cdef Engine engine
     cdef int64_t now = clock_now(), moved_at = now
-    cdef bint moved = False
-    while not work.is_over():
-        op = work.unfinished_op()
-        if engine.queues:
+    cdef bint moved = False, polls
+    while operation is not None:
+        engine = operation.group.engine
+        polls = engine.queues or (isinstance(future, Combined) and (<Combined>future).ends_early)
+        if polls:
             engine.attended_at = now
-            moved = engine.pump(True)
-            if not work.is_over():
+            moved = engine.queues and engine.pump(True)
+            if not future.is_over():
                 with nogil:
-                    moved |= engine_drive(engine.c, op, 0, until)
+                    moved |= engine_drive(engine.c, operation.op, 0, until)
                     if not moved and (engine.oversubscribed or now - moved_at > 20 * MICROSECOND):
                         sched_yield()
         elif patience:
             with nogil:
-                moved = engine_drive(engine.c, op, patience, until)
+                moved = engine_drive(engine.c, operation.op, patience, until)
         else:
-            moved = engine_drive(engine.c, op, 0, until)
-        if work.is_over():
-            break
+            moved = engine_drive(engine.c, operation.op, 0, until)
+        engine.after_call()
+        if future.is_over():
+            return OVER
         now = clock_now()
-        if moved and (engine.queues or now >= until or op_state(op) == STATE_FINISHED):
+        if moved and (polls or now >= until or operation.is_over()):
             moved_at = now
-        if now - moved_at >= patience:
-            engine.after_call()
+        if now - moved_at >= patience and not operation.is_over():
             return IDLE
         if now >= until:
-            engine.after_call()
             return BUSY
-    engine.after_call()
-    return OVER
+        operation = future.next_to_drive()
+    return OVER if future.is_over() else IDLE
 
 
-cdef int give_up(Work work) except -1:
-    """A wait was cancelled or interrupted."""
-    if work.waiters == 0 and not work.subscriptions:
-        work.withdraw()
-    return 0
-
-
-cdef int block_on(Work work, int64_t timeout) except -1:
-    work.check_usable()
-    work.observed = True
-    if glance(work):
+cdef inline int block_on(Future future, Future awaited, int64_t timeout) except -1:
+    """Until `awaited` is over, which is `future` itself or a stage on its way."""
+    if glance(awaited):
         return 0
     cdef int64_t deadline = deadline_after(clock_now(), timeout)
     cdef bint over
-    work.waiters += 1
+    future.count_waiters(1)
     try:
         try:
-            over = block_until(work, deadline)
+            over = block_until(awaited, deadline)
         finally:
-            work.waiters -= 1
+            future.count_waiters(-1)
     except BaseException:
-        give_up(work)
+        future.give_up()
         raise
     if not over:
-        raise work.group._wait_timed_out(work._call(), timeout / 1e9)
+        raise future.timed_out(timeout / 1e9)
     return 0
 
 
@@ -121,38 +124,45 @@ cdef int check_interrupts(int requests_before) except -1:
     return 0
 
 
-cdef bint block_until(Work work, int64_t deadline) except -1:
+cdef bint block_until(Future future, int64_t deadline) except -1:
     cdef Progress progress
     cdef int requests = -1
-    while True:
-        progress = attend(work, PATIENCE, min(deadline, clock_now() + SIGNAL_INTERVAL))
-        if progress == OVER:
-            return True
-        if requests < 0:
-            requests = cancel_requests()
-        check_interrupts(requests)
-        if clock_now() >= deadline:
-            return False
-        if progress == IDLE:
-            sleep_on(work, deadline, requests)
-
-
-cdef int sleep_on(Work work, int64_t deadline, int requests) except -1:
-    """Until the work is over, or has data that this thread can move."""
-    cdef Waker waker = thread_waker()
-    cdef Alarm alarm = Alarm(work, waker, None)
-    cdef int64_t now = clock_now()
+    cdef Alarm alarm = None
     try:
-        if alarm.watch(True):
-            work.group.engine.hand_off(True)
-        while alarm.watch_id in waker.alarms and now < deadline:
-            with nogil:
-                mailbox_sleep(waker.mailbox, min(deadline - now, SIGNAL_INTERVAL))
-            waker.collect()
+        while True:
+            progress = attend(future, PATIENCE, min(deadline, clock_now() + SIGNAL_INTERVAL))
+            if progress == OVER:
+                return True
+            if requests < 0:
+                requests = cancel_requests()
             check_interrupts(requests)
-            now = clock_now()
+            if clock_now() >= deadline:
+                return False
+            if progress == IDLE:
+                if alarm is None:
+                    future.check_blocking()
+                    alarm = Alarm(future, thread_waker(), None, True)
+                    alarm.arm()
+                sleep_on(alarm, deadline, requests)
     finally:
-        alarm.clear()
+        if alarm is not None:
+            alarm.clear()
+
+
+cdef int sleep_on(Alarm alarm, int64_t deadline, int requests) except -1:
+    """Until the future may be over, or has data that this thread can move."""
+    cdef int64_t now = clock_now()
+    cdef bint rang
+    hand_off(alarm.future, True)
+    while not alarm.future.is_over() and now < deadline:
+        with nogil:
+            rang = mailbox_sleep(alarm.waker.mailbox, min(deadline - now, SIGNAL_INTERVAL))
+        if alarm in alarm.waker.collect():
+            break
+        check_interrupts(requests)
+        if not rang:
+            alarm.future.check_blocking()
+        now = clock_now()
     return 0
 
 
@@ -183,64 +193,89 @@ cdef int send_ready(Ready ready, PyObject *argument, PyObject **result) noexcept
 set_am_send(Ready, <void *>send_ready)  # Spares the interpreter a StopIteration.
 
 
-cdef object await_work(Work work):
-    work.check_usable()
-    work.observed = True
-    if work.op.started >= time_slice.ends:
-        return suspend(work, 0)
-    if not glance(work):
-        progress = attend(work, PATIENCE, time_slice.ends)
+cdef inline object await_future(Future future, Work work):
+    """`work`, if there is one, must not count as dropped while this waits."""
+    cdef Operation operation = <Operation>future if type(future) is Operation else None
+    if operation is not None:
+        operation.demand()
+        if operation.op.started >= time_slice.ends:
+            return suspend(future, work, 0)
+    else:
+        future.demand()
+        if isinstance(future, Combined) and (<Combined>future).started >= time_slice.ends:
+            if not (future.is_over() and extend_slice()):
+                return suspend(future, work, 0)
+    if not glance(future):
+        progress = attend(future, PATIENCE, time_slice.ends)
         if progress != OVER:
-            return suspend(work, SLICES_ON_LOOP if progress == IDLE else 0)
+            return suspend(future, work, SLICES_ON_LOOP if progress == IDLE else 0)
     cdef Ready ready = Ready.__new__(Ready)
-    ready.value = work.outcome()
+    ready.value = future.take() if operation is None else operation.take()
     return ready
 
 
-cdef void begin_slice(Work work, uint64_t last_seen) noexcept:
-    """Called after a suspension. Tasks that resume in one pass of the loop share one time slice."""
+cdef int begin_slice(Future future, uint64_t last_seen) except -1:
+    """Called after a suspension. Tasks that resume in one pass of the loop share one slice."""
+    cdef tuple engines
     if time_slice.number == last_seen:
+        engines = future.engines()
+        is_shared = len(engines) > 0 and (<Engine>engines[0]).oversubscribed
         time_slice.number += 1
-        length = SHARED_TIME_SLICE if work.group.engine.oversubscribed else TIME_SLICE
-        time_slice.ends = clock_now() + length
+        time_slice.ends = clock_now() + (SHARED_TIME_SLICE if is_shared else TIME_SLICE)
+        time_slice.is_unpaid = False
+    return 0
 
 
-def wake(future):
-    if not future.done():
-        future.set_result(None)
+def note_pass():
+    time_slice.is_unpaid = False
 
 
-def suspend(Work work, int slices_taken):
+cdef bint extend_slice() except -1:
+    """Begin a slice without a pass of the loop, unless the last one began so and still holds it."""
+    loop = running_loop()
+    if time_slice.is_unpaid or loop is None:
+        return False
+    loop.call_soon(note_pass)
+    time_slice.is_unpaid, time_slice.ends = True, clock_now() + TIME_SLICE
+    return True
+
+
+def wake(waiter):
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+def suspend(Future future, Work work, int slices_taken):
     cdef uint64_t last_seen = time_slice.number
     cdef Alarm alarm = None
-    work.waiters += 1
+    future.count_waiters(1)
     try:
         try:
             while slices_taken < SLICES_ON_LOOP:
                 yield
-                begin_slice(work, last_seen)
+                begin_slice(future, last_seen)
                 last_seen = time_slice.number
-                if work.is_over() or clock_now() >= time_slice.ends:
+                if future.is_over() or clock_now() >= time_slice.ends:
                     break
-                if attend(work, PATIENCE, time_slice.ends) != BUSY:
+                if attend(future, PATIENCE, time_slice.ends) != BUSY:
                     break
                 slices_taken += 1
-            if not work.is_over():
+            if not future.is_over():
                 loop = asyncio.get_running_loop()
-                future = loop.create_future()
-                alarm = Alarm(work, loop_waker(loop), functools.partial(wake, future))
+                waiter = loop.create_future()
+                alarm = Alarm(future, loop_waker(loop), functools.partial(wake, waiter))
                 alarm.set()
-                work.group.engine.hand_off(True)
-                yield from future
-                begin_slice(work, last_seen)
+                hand_off(future, True)
+                yield from waiter
+                begin_slice(future, last_seen)
         finally:
-            work.waiters -= 1
+            future.count_waiters(-1)
             if alarm is not None:
                 alarm.clear()
     except BaseException:
-        give_up(work)
+        future.give_up()
         raise
-    return work.outcome()
+    return (future if work is None else work.future).take()
 
 
 @cython.final
@@ -255,23 +290,24 @@ cdef class Subscription:
     def start(self):
         if self.work is None:
             return
-        begin_slice(self.work, self.last_seen)
+        cdef Future future = self.work.future
+        begin_slice(future, self.last_seen)
         if clock_now() < time_slice.ends:
-            attend(self.work, PATIENCE, time_slice.ends)
-        if not self.work.is_over():
-            self.work.group.engine.hand_off(True)
-        self.alarm = Alarm(self.work, loop_waker(self.loop), self.fire)
+            attend(future, PATIENCE, time_slice.ends)
+        if not future.is_over():
+            hand_off(future, True)
+        self.alarm = Alarm(future, loop_waker(self.loop), self.fire)
         self.alarm.set()
 
     def fire(self):
         cdef Work work = self.work
         self.end()
-        if work.op.kind == OP_RECEIVE and not work.failed():
-            work.consume()
+        work.future.consume()
         self.loop.call_soon(self.callback, work, context=self.context)
 
     cdef int end(self) except -1:
         self.work.subscriptions.remove(self)
+        self.work.future.count_waiters(-1)
         if self.alarm is not None:
             self.alarm.clear()
         self.work = self.alarm = None
@@ -284,10 +320,10 @@ cdef int subscribe(Work work, callback, context) except -1:
     subscription.callback, subscription.context = callback, context
     subscription.last_seen = time_slice.number
     subscription.loop.call_soon(subscription.start)
-    work.observed = True
     if work.subscriptions is None:
         work.subscriptions = []
     work.subscriptions.append(subscription)
+    work.future.count_waiters(1)
     return 0
 
 

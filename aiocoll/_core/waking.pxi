@@ -5,7 +5,6 @@ cdef Waker the_service_waker = None
 # A loop holds its waker for as long as it is open, and the waker holds the loop's id in use.
 cdef object loop_wakers = weakref.WeakValueDictionary()
 cdef object thread_wakers = threading.local()
-cdef list inherited_wakers = []
 
 
 @cython.final
@@ -43,7 +42,7 @@ cdef class Waker:
         cdef Watch *collected
         while watch:
             collected, watch = watch, watch.next
-            alarm = self.alarms.pop(collected.watch_id, None)
+            alarm = self.alarms.get(collected.watch_id)
             free(collected)
             if alarm is not None:
                 due.append(alarm)
@@ -55,8 +54,7 @@ cdef class Waker:
         failure = None
         for alarm in self.collect():
             try:
-                if alarm.watch_id:  # An earlier callback may have cleared it.
-                    alarm.set()
+                alarm.review()
             except BaseException as error:
                 failure = error
         if failure is not None:
@@ -65,51 +63,48 @@ cdef class Waker:
 
 @cython.final
 cdef class Alarm:
-    """Calls `callback()` from the waker's owner once the work is over."""
+    """Rings a waker whenever a future may have ended. The waker's owner then calls back."""
 
-    cdef Work work
+    cdef Future future
     cdef Waker waker
     cdef object callback
     cdef uint64_t watch_id
+    cdef bint when_matched
 
-    def __init__(self, Work work, Waker waker, callback):
-        self.work, self.waker, self.callback = work, waker, callback
+    def __init__(self, Future future, Waker waker, callback, bint when_matched=False):
+        self.future, self.waker, self.callback = future, waker, callback
+        self.when_matched = when_matched
 
-    cdef bint watch(self, bint when_matched) except -1:
-        """False if something has finished since the caller looked."""
+    cdef int arm(self) except -1:
+        """What has finished before this does not ring, so look again afterwards."""
         global last_watch_id
-        cdef Work work = self.work
-        cdef CEngine *engine = work.group.engine.c
-        cdef Op *op = work.unfinished_op()
-        self.clear()
         last_watch_id += 1
         self.watch_id = last_watch_id
         self.waker.alarms[self.watch_id] = self
-        if work.partner is not None and op == work.op:
-            engine_watch(engine, work.partner.op, self.waker.mailbox, self.watch_id, when_matched)
-        if engine_watch(engine, op, self.waker.mailbox, self.watch_id, when_matched):
-            if not work.is_over():
-                return True
-        self.clear()
-        return False
+        return self.future.watch(self)
 
     cdef int set(self) except -1:
-        while not self.work.is_over():
-            if self.watch(False):
-                return 0
-        self.clear()
-        self.callback()
+        """Call back once the future is over: now, or from the waker's `dispatch`."""
+        if self.future.is_over():
+            self.callback()
+            return 0
+        self.arm()
+        return self.review()
+
+    cdef int review(self) except -1:
+        if self.future.is_over() and self.clear():
+            self.callback()
         return 0
 
-    cdef int clear(self) except -1:
-        cdef Engine engine = self.work.group.engine
-        if self.watch_id and not engine.is_inherited():
-            engine_unwatch(engine.c, self.work.op, self.watch_id)
-            if self.work.partner is not None:
-                engine_unwatch(engine.c, self.work.partner.op, self.watch_id)
-            self.waker.alarms.pop(self.watch_id, None)
-        self.watch_id = 0
-        return 0
+    def post(self):
+        watch_post(watch_new(self.waker.mailbox, self.watch_id, False))
+
+    cpdef bint clear(self) except -1:
+        """True for the one caller that finds it armed."""
+        if self.waker.alarms.pop(self.watch_id, None) is None:
+            return False
+        self.future.unwatch(self)
+        return True
 
 
 cpdef Waker service_waker():
@@ -136,11 +131,10 @@ cdef Waker thread_waker():
     return waker
 
 
-cdef int forget_wakers() except -1:
+cdef Waker forget_wakers():
     """A forked child must not drain the descriptors that it shares with its parent."""
     global the_service_waker, loop_wakers, thread_wakers
-    inherited_wakers.append(the_service_waker)
-    the_service_waker = None
+    inherited, the_service_waker = the_service_waker, None
     loop_wakers = weakref.WeakValueDictionary()
     thread_wakers = threading.local()
-    return 0
+    return inherited

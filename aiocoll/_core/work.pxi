@@ -1,38 +1,38 @@
-# Work: the handle of one operation, and what becomes of it when it finishes or is dropped.
+# Work: what the user holds. Every method is the same whoever finishes the Future behind it.
 
-cdef object new_lock = _thread.RLock
-cdef object is_finalizing = sys.is_finalizing
+cdef object make_continuation = None
+
+
+def set_continuations(factory):
+    """`factory(work, fn)` gives the Future of `work.then(fn)`."""
+    global make_continuation
+    make_continuation = factory
+
+
+cpdef Work work_for(Future future):
+    cdef Work work = Work.__new__(Work)
+    work.future = future
+    return work
+
+
+cpdef inline Future future_of(Work work):
+    if work is None or work.future is None:
+        raise TypeError("a Work comes from an operation of a ProcessGroup")
+    return work.future
 
 
 @cython.no_gc_clear
 cdef class Work:
-    """An operation that has started. Await it, or call `wait()`.
+    """An operation that has started. Await it, or call `wait()`, for its result.
+
+    Awaiting raises the operation's error. It may be done any number of times, from any loop.
 
     Cancelling the wait for a collective or a send ends the wait, not the transfer. Cancelling the
-    wait for a receive withdraws it, and its message stays queued.
+    last wait for a receive withdraws it, and its message stays queued.
     """
 
-    cdef Op *op
-    cdef Group group
-    cdef Work partner  # The send of a sendrecv.
-    cdef object value, error
-    cdef object finish  # Makes `value` from the payloads, when the result is first asked for.
-    cdef object finish_lock
-    cdef object subject  # The array that a description of the call shows, or that description.
-    cdef object kept_array
-    cdef list kept
+    cdef Future future
     cdef list subscriptions
-    cdef bytes name
-    cdef object code
-    cdef int instruction, waiters, declared_peer
-    cdef bint submitted, synchronous, explicitly_async, reduces, observed, settled, consumed
-    cdef object stream  # As the caller gave it.
-    cdef DeviceCall device  # Only during the call.
-    cdef bint on_calc_stream, has_host_arrays
-    cdef bint lent  # The device side has its arrays, however this operation stands.
-    cdef Claim *claims
-    cdef Claim first_claim
-    cdef View views[2]
     cdef object __weakref__
 
     def __init__(self):
@@ -43,259 +43,130 @@ cdef class Work:
         return types.GenericAlias(cls, result)
 
     def __del__(self):
-        if (self.settled and self.observed) or not self.submitted:
-            return
-        if self.group.engine.is_inherited():
-            return
-        if self.op.kind == OP_RECEIVE:
-            self.withdraw()
-        if op_state(self.op) == STATE_FINISHED:
-            self._bury()
-        else:
-            # The engine still uses its arrays. This reference revives it until that is over.
-            self.partner = None
-            self._when_finished(self._bury)
-        if not self.observed and self.op.kind != OP_SEND:
-            try:
-                self._warn_unawaited()
-            except Exception:
-                if not is_finalizing():  # Then what describes a call may be gone already.
-                    raise
+        if self.future is not None:
+            self.future.drop()
 
-    def __dealloc__(self):
-        if not self.op:
-            return
-        drop_claims(self)
-        if self.submitted and op_state(self.op) != STATE_FINISHED:
-            return  # Only in a forked child, or as the interpreter ends.
-        for index in range(self.op.view_count):
-            view_clear(&self.op.views[index])
-        if self.op.views != self.views:
-            free(self.op.views)
-        op_release(self.op)
+    @staticmethod
+    def all(works):
+        """One Work for several, which costs no pass of the loop when they are ready.
 
-    def _bury(self):
-        self.retire()
-        if self.op.kind == OP_SEND and self.op.outcome != OUTCOME_SUCCESS and not self.observed:
-            self.group._report_lost_send(self._call())
+        Args:
+            works: An iterable of Works, of any groups. It may be empty.
 
-    def _warn_unawaited(self):
-        if not self.observed:
-            self.observed = True
-            self.group._warn_unawaited(self._call())
+        Returns:
+            A Work for the list of their results. It raises the error of the first to fail, at
+            once, and the others then go on.
 
-    cdef inline int keep(self, thing) except -1:
-        if self.kept_array is None:
-            self.kept_array = thing
-        elif self.kept is None:
-            self.kept = [thing]
-        else:
-            self.kept.append(thing)
-        return 0
+        Raises:
+            TypeError: An item is not a Work.
+            ValueError: `all` and `any` are nested more than 100 deep.
 
-    cdef inline bint is_over(self) noexcept:
-        if self.partner is None:
-            return op_state(self.op) == STATE_FINISHED
-        # Either half's failure ends a sendrecv: the other half may never be matched.
-        if has_failed(self.op) or has_failed(self.partner.op):
-            return True
-        return op_state(self.op) == STATE_FINISHED == op_state(self.partner.op)
+        Cancelling it is cancelling the wait for each. No receive takes its message unless the
+        whole list is returned.
+        """
+        return work_for((<All>All.__new__(All)).join(tuple(works)))
 
-    cdef inline Op *unfinished_op(self) noexcept:
-        if self.partner is not None and op_state(self.op) == STATE_FINISHED:
-            return self.partner.op
-        return self.op
+    @staticmethod
+    def any(works):
+        """A Work for whichever of several finishes first, well or not.
 
-    cdef int retire(self) except -1:
-        if not self.lent:
-            drop_claims(self)
-        if self.group.engine.trace is not None and self.op.finished_at:
-            call = self._call()
-            self.op.finished_at = 0
-            self.group.engine.trace(self.group, call)
-        return 0
+        Args:
+            works: An iterable of one or more Works, of any groups.
 
-    cdef int make_way(self, bint for_writer) except -1:
-        """Give up the arrays of a finished operation, which something else is about to use."""
-        if self.lent:
-            return 0
-        if self.op.kind == OP_RECEIVE and self.submitted and not self.consumed:
-            if not for_writer:
-                return 0
-            if not engine_preserve(self.group.engine.c, self.op):
-                raise MemoryError(f"no memory to keep the message of {self._call()}")
-        drop_claims(self)
-        return 0
+        Returns:
+            A Work whose result is that Work itself: `done = await Work.any(pending)`. A receive
+            takes its message only when `done` is waited for in turn.
 
-    cdef bint withdraw(self) except -1:
-        if self.op.kind != OP_RECEIVE or self.consumed or not self.submitted:
-            return False
-        if self.group.engine.is_inherited() or not engine_withdraw(self.group.engine.c, self.op):
-            return False
-        drop_claims(self)
-        self.release_partner()
-        self.group.engine.after_call()
-        return True
+        Raises:
+            TypeError: An item is not a Work.
+            ValueError: There is none, or `all` and `any` are nested more than 100 deep.
 
-    cdef void release_partner(self) noexcept:
-        """A sendrecv that ends early must let go of its input, though its send goes on."""
-        if self.partner is not None:
-            self.partner.observed = True
-            engine_detach(self.group.engine.c, self.partner.op)
-            drop_claims(self.partner)
-
-    cdef inline bint is_plain_success(self) noexcept:
-        return (
-            self.op.outcome == OUTCOME_SUCCESS and self.partner is None and self.finish is None
-        )
-
-    cdef int settle(self, bint observed=True) except -1:
-        """Turn an operation that is over into its value or error. This consumes a message."""
-        self.observed |= observed
-        if self.settled:
-            return 0
-        if self.is_plain_success() and self.finish_lock is None:
-            self.consume()
-            self.settled = True
-            return self.retire()
-        lock = new_lock()  # First: making it can let another thread in.
-        if self.finish_lock is None:
-            self.finish_lock = lock
-        with self.finish_lock:
-            if not self.settled:
-                self.settle_slowly()
-                self.settled = True
-        return self.retire()
-
-    cdef inline int consume(self) except -1:
-        if self.op.kind == OP_RECEIVE and self.submitted and not self.consumed:
-            if not engine_consume(self.group.engine.c, self.op):
-                raise MemoryError(f"no memory for the message of {self._call()}")
-            self.consumed = True
-        return 0
-
-    cdef int settle_slowly(self) except -1:
-        if self.partner is not None and has_failed(self.partner.op) and not has_failed(self.op):
-            self.withdraw()
-            self.partner.settle()
-            self.error = self.partner.error
-            return 0
-        if self.op.outcome == OUTCOME_WITHDRAWN:
-            self.error = asyncio.CancelledError(f"{self._call()} was withdrawn")
-            return 0
-        if self.op.outcome != OUTCOME_SUCCESS:
-            self.release_partner()
-            if self.error is None:
-                self.error = self.group._explain(self._call())
-            return 0
-        self.consume()
-        if self.finish is not None:
-            if self.value is None:  # Kept, in case Ctrl-C interrupts `finish`.
-                self.value = [
-                    take_payload(&self.op.views[index])
-                    for index in range(self.op.view_count)
-                    if self.op.views[index].unsized
-                ]
-            try:
-                self.value = self.finish(self.value)
-            except Exception as error:
-                self.value, self.error = None, error
-                if self.op.peer != ANY_RANK and self.op.peer != self.group.rank:
-                    error.add_note(f"{self._call()} got this from rank {self.op.peer}.")
-            self.finish = None
-        return 0
-
-    cdef inline object outcome(self):
-        self.settle()
-        if self.error is not None:
-            raise self.shown_error()
-        return self.value
-
-    cdef object shown_error(self):
-        if self.op.kind == OP_RECEIVE and self.submitted and not self.group.engine.is_inherited():
-            engine_acknowledge(self.group.engine.c, self.op)
-        return self.error
-
-    cdef int check_usable(self) except -1:
-        if self.group.engine.is_inherited() and not self.settled:
-            raise self.group._closed_error()
-        return 0
+        Cancelling ends only the wait. Whatever happens, the Works go on untouched.
+        """
+        cdef Any future = Any.__new__(Any)
+        future.ends_early = True
+        if not future.join(tuple(works)).parts:
+            raise ValueError("Work.any needs at least one Work, or it would never finish")
+        return work_for(future)
 
     def __await__(self):
-        return await_work(self)
-
-    def then(self, fn):
-        """A Work for `fn(result)`. An error skips `fn`, and a Work that it returns is waited for.
-
-        A plain function runs in a thread pool, and a coroutine function on the running loop.
-        """
-        from aiocoll._group.then import Continuation  # It builds on this module.
-
-        return Continuation(self, fn)
-
-    def _follow(self, callback):
-        """`_when_finished`, for a caller that will take the result but drives nothing."""
-        self.check_usable()
-        self.observed = True
-        if not self.is_over():
-            self.group.engine.hand_off(False)
-        self._when_finished(callback)
-
-    def _setting(self):
-        """Makes the context in which continuations run."""
-        return contextlib.nullcontext
+        return await_future(future_of(self), self)
 
     def wait(self, timeout=None):
-        """Block until the operation has finished, and return its result.
+        """Block until the operation has finished. On device arrays, only until its launch.
 
-        `timeout` ends only this wait, with `OperationTimeout`; the operation goes on.
+        Args:
+            timeout: Seconds. It ends only this wait: the operation goes on.
+
+        Returns:
+            The result. On device arrays, the current stream waits for it.
+
+        Raises:
+            OperationTimeout: `timeout` has passed.
+            CommunicationError: The operation has failed.
+            asyncio.CancelledError: It is a receive that was withdrawn.
+
+        Ctrl-C ends the wait as cancelling an await does.
         """
-        block_on(self, NEVER if timeout is None else parse_duration(timeout))
-        return self.outcome()
+        return future_of(self).wait(timeout)
 
     def result(self):
-        """Block until the operation has finished, and return its result."""
-        return self.wait()
+        """Block until the operation has finished, on the device too, and return its result.
+
+        It raises and is cancelled as `wait` is.
+        """
+        return Future.wait(future_of(self), None)
 
     def synchronize(self):
-        """Block until the operation has finished."""
-        self.wait()
+        """The same as `result()`, but returns None."""
+        Future.wait(future_of(self), None)
+
+    def then(self, fn):
+        """Run `fn(result)` once the operation has succeeded.
+
+        Args:
+            fn: A plain function, which runs in a thread pool, or a coroutine function, which runs
+                on the loop that is running now. A Work that it returns is waited for.
+
+        Returns:
+            A Work for the value of `fn`. An error of the operation skips `fn`, and is raised there.
+
+        Raises:
+            TypeError: `fn` is not callable.
+            RuntimeError: `fn` is a coroutine function, and no loop is running.
+
+        Cancelling a wait leaves the chain running. Its `cancel()` withdraws the receive that it
+        begins with, unless a function has the message.
+        """
+        return work_for(make_continuation(self, fn))
 
     def is_completed(self):
-        """Whether the operation has finished, well or not, and has let go of its arrays."""
-        self.check_usable()
-        if not self.is_over():
-            attend(self, 0, clock_now() + 50 * MICROSECOND)
-            if not self.is_over():
-                return False
-        if self.op.kind != OP_RECEIVE or self.failed():
-            self.settle()
-        else:
-            self.make_way(True)
-        return True
-
-    cdef bint failed(self) noexcept:
-        return has_failed(self.op) or (self.partner is not None and has_failed(self.partner.op))
+        """Return whether it has finished, well or not, and let go of its arrays. Never blocks."""
+        return future_of(self).poll()
 
     def is_sync(self):
-        """Whether the call itself waited for the operation."""
-        return self.synchronous
+        """Return whether the call itself waited for the operation."""
+        return future_of(self).is_sync()
 
     def exception(self):
-        """The error that a wait would raise now, or None. Never blocks."""
-        return self.shown_error() if self.is_completed() else None
+        """Return the error that a wait would raise now, or None. Never blocks."""
+        return self.future.evaluate() if future_of(self).poll() else None
 
     def cancel(self, msg=None):
-        """Withdraw a receive that no wait has returned yet. Says whether it did."""
-        self.observed |= self.op.kind == OP_RECEIVE
-        return self.withdraw()
+        """Withdraw a receive that no wait has returned yet. Its message stays queued.
+
+        Args:
+            msg: Ignored. asyncio passes it.
+
+        Returns:
+            Whether a receive was withdrawn. Waiting for it then raises `CancelledError`.
+        """
+        return future_of(self).cancel()
 
     @property
     def source(self):
         """The rank that a finished receive's message came from; otherwise None."""
-        if self.op.kind == OP_RECEIVE and op_state(self.op) == STATE_FINISHED:
-            return self.op.peer if self.op.peer != ANY_RANK and not self.cancelled() else None
-        return None
+        return future_of(self).source()
 
     def __bool__(self):
         raise TypeError("a Work is not a truth value: await it, or call wait(), for its result")
@@ -304,37 +175,44 @@ cdef class Work:
         raise TypeError("a Work is not an array: await it, or call wait(), for its result")
 
     def __repr__(self):
-        state = "pending" if not self.is_over() else "failed" if self.failed() else "finished"
-        return f"<Work {self._call()}, {state}>"
+        cdef Future future = future_of(self)
+        state = "failed" if future.has_failed() else "finished" if future.is_over() else "pending"
+        return f"<Work {future.describe()}, {state}>"
 
     # What asyncio.wait needs of a future. A receive also passes for one outright, so that
     # wait_for and gather cancel the receive itself, not a task that may never have started.
 
     def done(self):
         """The same as `is_completed()`."""
-        return self.is_completed()
+        return future_of(self).poll()
 
     def cancelled(self):
-        """Whether this is a receive that was withdrawn."""
-        if self.settled:
-            return isinstance(self.error, asyncio.CancelledError)
-        return op_state(self.op) == STATE_FINISHED and self.op.outcome == OUTCOME_WITHDRAWN
+        """Return whether waiting raises `CancelledError`, as for a receive that was withdrawn."""
+        return future_of(self).cancelled()
 
     def add_done_callback(self, callback, *, context=None):
-        """Have the running loop call `callback(work)` when it is over. This counts as a wait."""
-        self.check_usable()
+        """Have the running loop call `callback(work)` when the operation has finished.
+
+        Args:
+            callback: It takes this Work.
+            context: The `contextvars.Context` to call it in; by default, a copy of the current.
+
+        This counts as a wait: a receive takes its message as soon as that arrives.
+        """
+        future_of(self).demand()
         subscribe(self, callback, contextvars.copy_context() if context is None else context)
 
     def remove_done_callback(self, callback):
-        """Undo `add_done_callback`, and return how many callbacks that removed."""
+        """Undo `add_done_callback(callback)`, and return how many callbacks that removed."""
         return unsubscribe(self, callback)
 
     def get_loop(self):
+        """Return the current event loop. A Work belongs to none."""
         return asyncio.get_event_loop()
 
     @property
     def _asyncio_future_blocking(self):
-        return False if self.op.kind == OP_RECEIVE and running_loop() is not None else None
+        return False if future_of(self).is_receive() and running_loop() is not None else None
 
     @property
     def _cancel_message(self):
@@ -342,70 +220,3 @@ cdef class Work:
 
     def _make_cancelled_error(self):
         return asyncio.CancelledError()
-
-    # For the service thread.
-
-    @property
-    def _group(self):
-        return self.group
-
-    def _when_finished(self, callback):
-        """Have the service thread call `callback()`, or call it now if the work is over."""
-        Alarm(self, self.group.engine.service, callback).set()
-
-    def _settle_unobserved(self):
-        if self.is_over():
-            self.settle(False)
-
-    def _set_site(self, code, int instruction):
-        self.code, self.instruction = code, instruction
-
-    def _is_over(self):
-        return self.is_over()
-
-    def _conclude(self, value=None, error=None):
-        """End an operation that was waiting for Python: a diagnosis, or a manual one."""
-        if not self.is_over():
-            self.value, self.error = value, error
-            engine_conclude(self.group.engine.c, self.op)
-            self.group.engine.after_call()
-
-    def _call(self):
-        cdef Op *op = self.op
-        return Call(
-            op_type=OP_TYPES[op.op_type],
-            subject=self.subject,
-            reduce_op=REDUCE_OPS[<int>op.reduction] if self.reduces else None,
-            peer=None if self.declared_peer == ANY_RANK else self.declared_peer,
-            name=None if self.name is None else self.name.decode("utf-8", "surrogatepass"),
-            key=op.key,
-            file="?" if self.code is None else self.code.co_filename,
-            line=0 if self.code is None else PyCode_Addr2Line(
-                <PyCodeObject *>self.code, self.instruction
-            ),
-            started=op.started,
-            **self.findings(),
-        )
-
-    cdef dict findings(self):
-        # The engine's threads write these until it says, under its lock, that they are final.
-        cdef Op op
-        cdef Engine engine = self.group.engine
-        if engine.is_inherited():
-            return {}
-        engine_lock(engine.c)
-        op.outcome, op.culprit, op.clock = self.op.outcome, self.op.culprit, self.op.clock
-        op.turn, op.was_matched, op.peer = self.op.turn, self.op.was_matched, self.op.peer
-        op.found_dtype, op.found_bytes = self.op.found_dtype, self.op.found_bytes
-        op.matched_at, op.finished_at = self.op.matched_at, self.op.finished_at
-        engine_unlock(engine.c)
-        return {
-            "outcome": op.outcome, "culprit": op.culprit, "clock": op.clock, "turn": op.turn,
-            "was_matched": op.was_matched, "found_dtype": op.found_dtype,
-            "found_bytes": op.found_bytes, "matched_at": op.matched_at,
-            "finished_at": op.finished_at, "partner": None if op.peer == ANY_RANK else op.peer,
-        }
-
-
-cdef inline bint has_failed(Op *op) noexcept:
-    return op_state(op) == STATE_FINISHED and op.outcome != OUTCOME_SUCCESS

@@ -1,112 +1,69 @@
-"""Device arrays as NumPy arrays that are never read: a shape, a dtype and a device address.
-
-Checks, views and the search for overlaps then work on both kinds alike.
-"""
+"""Device arrays: their descriptors, their streams, and making new ones."""
 
 import contextlib
 import importlib
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiocoll._arrays import dtypes, torch_tensors
-from aiocoll._arrays.dtypes import Array, Dtype
+from aiocoll._arrays import Descriptor, adapters, describe, descriptor, dtypes, torch_tensors
+from aiocoll._arrays.dtypes import Dtype
 from aiocoll._cuda import seam
 from aiocoll._cuda.seam import Gpu, Stream
 
 _DLPACK_CUDA_DEVICES = (2, 13)  # Plain and managed memory.
 
 
-class Shadow(np.ndarray[Any, Dtype]):
-    """Its base is the array that it stands for."""
-
-    on_device = True
-    __array_ufunc__ = None  # type: ignore[assignment]
-
-    def __repr__(self) -> str:
-        return f"<{dtypes.name_of(self.dtype)}{list(self.shape)} on the device>"
-
-    __str__ = __repr__
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("the host cannot read device memory")
-
-
 class _Foreign(NamedTuple):
     """An array of a library that is known only through the CUDA array interface."""
 
     array: Any
-    pointer: int
     stream: int | None
 
 
-def _core() -> Any:
-    return sys.modules["aiocoll._core.native"]  # It imports this module.
+def _of_cupy(x: Any, value: Any) -> Descriptor:
+    return descriptor.at_address(
+        x.data.ptr, x.shape, x.strides, x.dtype, x, value, x.data.device_id
+    )
 
 
-def _make(*description: Any) -> Array:
-    shadow: Array = _core().make_shadow(*description)
-    return shadow
-
-
-def is_on_device(array: Array) -> bool:
-    return getattr(array, "on_device", False)
-
-
-def shadow_of(x: Any) -> Array | None:
-    """None if `x` is not in device memory."""
-    if seam.is_cupy_array(x):
-        _core().note_cupy_type(seam.cupy().ndarray)
-        return _make(x, x.data.ptr, x.shape, x.strides, x.dtype)
-    if torch_tensors.is_tensor(x):
-        return _of_tensor(x) if x.is_cuda else None
-    interface = getattr(x, "__cuda_array_interface__", None)
-    has_dlpack = hasattr(x, "__dlpack__") and x.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
-    # The interface has no name for bfloat16.
-    if has_dlpack and (interface is None or "V" in interface["typestr"]):
-        return shadow_of(seam.cupy().from_dlpack(x))
-    return None if interface is None else _of_interface(x, interface)
-
-
-def _of_tensor(tensor: Any) -> Array:
-    torch_tensors.require_dense(tensor)
-    if tensor.is_conj() or tensor.is_neg():
-        raise ValueError("a lazily conjugated or negated tensor needs resolve_conj().resolve_neg()")
-    (dtype, _), itemsize = torch_tensors.numpy_dtype(tensor.dtype), tensor.element_size()
-    if tensor.numel() and not tensor.data_ptr():
-        raise ValueError("this tensor's storage has been freed")
-    strides = tuple(step * itemsize for step in tensor.stride())
-    # Detached, it keeps this memory even if the caller's tensor is given other storage.
-    return _make(tensor.detach(), tensor.data_ptr(), tuple(tensor.shape), strides, dtype)
-
-
-def _of_interface(x: Any, interface: dict[str, Any]) -> Array:
+def _of_interface(x: Any, interface: dict[str, Any]) -> Descriptor:
     if interface.get("mask") is not None:
         raise TypeError("a masked array would lose its mask")
     dtype, (pointer, read_only) = np.dtype(interface["typestr"]), interface["data"]
     if not dtype.isnative or dtype.hasobject:
         raise TypeError(f"a device array cannot have dtype {dtype}")
-    owner, strides = _Foreign(x, pointer, interface.get("stream")), interface.get("strides")
-    shadow = _make(owner, pointer, tuple(interface["shape"]), strides and tuple(strides), dtype)
-    if read_only:
-        shadow.flags.writeable = False
-    return shadow
+    shape, strides = interface["shape"], interface.get("strides")
+    owner, device = _Foreign(x, interface.get("stream")), descriptor.ON_SOME_DEVICE
+    return descriptor.at_address(
+        pointer or 0, shape, strides, dtype, owner, x, device, not read_only
+    )
 
 
-def owner_of(shadow: Array) -> Any:
-    owner: Any = shadow
-    while isinstance(owner, np.ndarray):
-        owner = owner.parts[0] if hasattr(owner, "parts") else owner.base
-    return owner
+def _locate(x: Any) -> Descriptor | None:
+    if seam.is_cupy_array(x):
+        descriptor.note_cupy_type(seam.cupy().ndarray)
+        return _of_cupy(x, x)
+    interface = getattr(x, "__cuda_array_interface__", None)
+    has_dlpack = hasattr(x, "__dlpack__") and x.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
+    # The interface has no name for bfloat16.
+    if has_dlpack and (interface is None or "V" in interface["typestr"]):
+        return _of_cupy(seam.cupy().from_dlpack(x), x)
+    return None if interface is None else _of_interface(x, interface)
 
 
-def device_of(owner: Any) -> int | None:
+adapters.device_adapters.append(_locate)
+
+
+def device_of(array: Descriptor) -> int | None:
     """None for an empty array that has no address."""
-    if isinstance(owner, _Foreign):
-        return seam.device_of_pointer(owner.pointer) if owner.pointer else None
-    return int(owner.device.index if torch_tensors.is_tensor(owner) else owner.data.device_id)
+    if array.device != descriptor.ON_SOME_DEVICE:
+        return array.device
+    if array.parts is not None:
+        return device_of(array.parts[0])
+    return seam.device_of_pointer(array.address) if array.address else None
 
 
 def uses_torch_cuda() -> bool:
@@ -124,8 +81,8 @@ def current_stream(gpu: Gpu, owner: Any) -> Stream:
 
 def allocate(
     gpu: Gpu, stream: Stream, shape: Sequence[int], dtype: Dtype, *, as_tensor: bool
-) -> tuple[Array, Any]:
-    """A new array for use on `stream`: its shadow, and the array."""
+) -> Descriptor:
+    """A new array for use on `stream`."""
     name = dtypes.name_of(dtype)
     if as_tensor:
         torch = importlib.import_module("torch")
@@ -135,13 +92,11 @@ def allocate(
             )
     else:
         array = gpu.allocate(shape, dtype, stream)
-    shadow = shadow_of(array)
-    assert shadow is not None
-    return shadow, array
+    return describe(array)
 
 
-def new_bytes(gpu: Gpu, stream: Stream, nbytes: int) -> Array:
-    return allocate(gpu, stream, [nbytes], np.dtype(np.uint8), as_tensor=False)[0]
+def new_bytes(gpu: Gpu, stream: Stream, nbytes: int) -> Descriptor:
+    return allocate(gpu, stream, [nbytes], np.dtype(np.uint8), as_tensor=False)
 
 
 def _torch_stream(torch: Any, gpu: Gpu, stream: Stream) -> contextlib.AbstractContextManager[Any]:
@@ -161,11 +116,12 @@ def continuing(gpu: Gpu, stream: Stream, *, in_torch: bool) -> Iterator[None]:
         yield
 
 
-def empty_like(model: Array) -> Any:
-    """On the current stream of the model's library."""
-    owner = owner_of(model)
-    index = device_of(owner)
+def empty_like(x: Any) -> Any:
+    """Of its kind, and where it is. On a device, for the current stream of its library."""
+    model = describe(x)
+    if not model.on_device:
+        return adapters.converter_to_kind_of(x)(np.empty(model.shape, model.dtype))
+    index = device_of(model)
     gpu = seam.current_gpu() if index is None else seam.gpu(index)
-    as_tensor = torch_tensors.is_tensor(owner)
-    stream = current_stream(gpu, owner)
-    return allocate(gpu, stream, model.shape, model.dtype, as_tensor=as_tensor)[1]
+    stream, as_tensor = current_stream(gpu, model.owner), torch_tensors.is_tensor(model.owner)
+    return allocate(gpu, stream, model.shape, model.dtype, as_tensor=as_tensor).value

@@ -7,8 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from aiocoll._cuda import arrays as shadows
-from aiocoll._cuda import seam
+from aiocoll._cuda import arrays, seam
 from aiocoll._errors import CommunicationError, name_ranks
 from aiocoll._os import processes
 
@@ -38,7 +37,7 @@ def gpu_for(device: Any, network: "Network") -> seam.Gpu:
 
 
 def program_uses_cuda() -> bool:
-    return "cupy" in sys.modules or shadows.uses_torch_cuda()
+    return "cupy" in sys.modules or arrays.uses_torch_cuda()
 
 
 def identity_for_nccl(gpu: seam.Gpu) -> str:

@@ -6,16 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from aiocoll._arrays.adapters import Joined
-from aiocoll._arrays.dtypes import Array, Dtype
-from aiocoll._core.native import address_of
+from aiocoll._arrays import Descriptor
+from aiocoll._arrays.dtypes import Dtype
 from aiocoll._cuda.seam import CupyArray, Gpu, Stream
 
 _BYTE = np.dtype(np.uint8)
-
-
-def is_dense(array: Array) -> bool:
-    return type(array) is not Joined and array.flags.c_contiguous
 
 
 class Scratch:
@@ -39,46 +34,44 @@ class Scratch:
         strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
         return self.gpu.array_at(pointer, shape, strides, dtype, self)
 
-    def packed(self, array: Array) -> int:
+    def packed(self, array: Descriptor) -> int:
         """Where the array's elements stand in C order: in the array itself, if it is dense."""
-        if is_dense(array):
-            return address_of(array)
+        if array.is_dense:
+            return array.address
         pointer = self.new(array.nbytes)
         self.pack(array, pointer)
         return pointer
 
-    def room_for(self, array: Array) -> int:
+    def room_for(self, array: Descriptor) -> int:
         """Where to put the array's elements before `unpack`."""
-        return address_of(array) if is_dense(array) else self.new(array.nbytes)
+        return array.address if array.is_dense else self.new(array.nbytes)
 
-    def pack(self, array: Array, to: int) -> None:
+    def pack(self, array: Descriptor, to: int) -> None:
         self._move(array, to, into_array=False)
 
-    def unpack(self, array: Array, source: int) -> None:
+    def unpack(self, array: Descriptor, source: int) -> None:
         self._move(array, source, into_array=True)
 
-    def fill(self, array: Array, dense: Array) -> None:
+    def fill(self, array: Descriptor, dense: Descriptor) -> None:
         """From device or pinned memory."""
         room = self.room_for(array)
-        self.copy(room, address_of(dense), array.nbytes)
+        self.copy(room, dense.address, array.nbytes)
         self.unpack(array, room)
 
-    def _move(self, array: Array, packed: int, *, into_array: bool) -> None:
-        if isinstance(array, Joined):
+    def _move(self, array: Descriptor, packed: int, *, into_array: bool) -> None:
+        if array.parts is not None:
             for part in array.parts:
                 self._move(part, packed, into_array=into_array)
                 packed += part.nbytes
         elif not array.nbytes:
             return
-        elif array.flags.c_contiguous:
-            ends = (address_of(array), packed)
+        elif array.is_dense:
+            ends = (array.address, packed)
             self.copy(*(ends if into_array else ends[::-1]), array.nbytes)
         else:
             # As words, so that four kernels serve every dtype.
-            word = math.gcd(8, array.itemsize, address_of(array), packed, *array.strides)
+            word = math.gcd(8, array.itemsize, array.address, packed, *array.strides)
             shape, dtype = (*array.shape, array.itemsize // word), np.dtype(f"u{word}")
-            strided = self.gpu.array_at(
-                address_of(array), shape, (*array.strides, word), dtype, array
-            )
+            strided = self.gpu.array_at(array.address, shape, (*array.strides, word), dtype, array)
             views = (strided, self.dense(packed, shape, dtype))
             self.gpu.xp.copyto(*(views if into_array else views[::-1]))

@@ -3,12 +3,12 @@
 import asyncio
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from aiocoll._core.native import Work
+from aiocoll._core import native
+from aiocoll._core.call import Outcome
 from aiocoll._errors import CommunicationError, OperationTimeout, PeerFailedError, name_ranks
 from aiocoll._faults import error_text
-from aiocoll._optypes import Outcome
 
 if TYPE_CHECKING:
     from aiocoll._device.operation import Operation
@@ -44,8 +44,8 @@ class Breakdown(NamedTuple):
             return f"the device of {name_ranks(self.ranks)} reported {self.text}"
         return self.text
 
-    def error_for(self, handshake: "Work[Any]", communicator: "Communicator") -> Exception:
-        group, call = handshake._group, handshake._call()
+    def error_for(self, handshake: native.Operation, communicator: "Communicator") -> Exception:
+        group, call = handshake.group, handshake.call()
         subject = error_text.in_group(group, call)
         # An error from NCCL may be only the effect of a death.
         failed = [member for member in group.failed_ranks if member in communicator.members]
@@ -102,7 +102,7 @@ class Communicator:
         loop = asyncio.get_running_loop()
         for operation in self.operations:
             assert operation.task is not None
-            if operation.launched.is_open:  # Its arrays are free once its kernels have exited.
+            if operation.launched.is_done:  # Its arrays are free once its kernels have exited.
                 loop.call_later(_KERNEL_EXIT_SECONDS, operation.task.cancel)
             else:
                 operation.task.cancel()

@@ -7,21 +7,21 @@ whatever may, from a kernel's first launch to NCCL's set-up, goes to the device'
 import asyncio
 import collections
 import contextlib
-import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Hashable
 from typing import Any, Self
 
-from aiocoll._core.promises import Ending
+from aiocoll._core.native import Future
 from aiocoll._cuda.seam import Event, Gpu, Stream
+from aiocoll._os import fork
 
 _STUCK_SECONDS = 1.0
 _SPIN_SECONDS = 0.0002
 _POLL_SECONDS = 0.001
 
-_Job = tuple[Callable[[], Any], Ending]
+_Job = tuple[Callable[[], Any], Future]
 
 
 class Launcher:
@@ -45,9 +45,9 @@ class Launcher:
             job, ending = item
             try:
                 self._gpu.adopt_thread()
-                ending.end(job())
+                ending.finish(job())
             except BaseException as error:
-                ending.end(error=error)
+                ending.finish(error=error)
             del item, job, ending  # They hold the user's arrays.
 
     def stop(self) -> None:
@@ -58,23 +58,20 @@ class Launcher:
         async with self._line:
             while not self.lock.acquire(blocking=False):
                 await asyncio.sleep(_POLL_SECONDS)
-            ending = Ending()
+            ending = Future()
             try:
                 self._jobs.put((job, ending))
-                await ending.over
+                return await ending
             except asyncio.CancelledError:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(ending.over, _STUCK_SECONDS)
+                with contextlib.suppress(Exception):  # The job's own, or a timeout.
+                    await asyncio.wait_for(ending, _STUCK_SECONDS)
                 raise
             finally:
                 self.lock.release()
-                if not ending.over.is_open:
+                if not ending.is_done:
                     self.stop()
                     with contextlib.suppress(RuntimeError):  # The interpreter is ending.
                         self._start_thread()
-        if ending.error is not None:
-            raise ending.error
-        return ending.value
 
 
 class Watcher:
@@ -82,28 +79,28 @@ class Watcher:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._streams: dict[int, collections.deque[tuple[Event, Ending, object]]] = {}
+        self._streams: dict[int, collections.deque[tuple[Event, Future, object]]] = {}
         self._poller: asyncio.Task[None] | None = None
         self._active_at = 0.0
 
-    def watch(self, stream: Stream, event: Event, keep: object) -> Ending:
+    def watch(self, stream: Stream, event: Event, keep: object) -> Future:
         """`keep` lives until the event has happened, whatever becomes of the one who asks."""
-        ending = Ending()
+        ending = Future()
         self._streams.setdefault(stream.ptr, collections.deque()).append((event, ending, keep))
         self._active_at = time.monotonic()
         if self._poller is None or self._poller.done():
             self._poller = asyncio.create_task(self._poll())
         return ending
 
-    def _look(self, watched: collections.deque[tuple[Event, Ending, object]]) -> None:
+    def _look(self, watched: collections.deque[tuple[Event, Future, object]]) -> None:
         """A stream's events happen in order, so only the oldest needs asking."""
         while watched:
             try:
                 if not self._gpu.has_happened(watched[0][0]):
                     return
-                watched.popleft()[1].end()
+                watched.popleft()[1].finish()
             except RuntimeError as error:
-                watched.popleft()[1].end(error=error)
+                watched.popleft()[1].finish(error=error)
             self._active_at = time.monotonic()
 
     async def _poll(self) -> None:
@@ -202,13 +199,13 @@ class Conductor:
             self._thread.join(0.5)
 
 
-def _after_fork() -> None:
+@fork.in_child
+def _forget_parent() -> Conductor | None:
     global _current, _lock
-    _kept_for_good.append(_current)
-    _current, _lock = None, threading.Lock()
+    inherited, _current, _lock = _current, None, threading.Lock()
+    return inherited
 
 
 _current: Conductor | None = None
 _lock = threading.Lock()
 _kept_for_good: list[object] = []
-os.register_at_fork(after_in_child=_after_fork)

@@ -32,8 +32,8 @@ class Diagnoses:
                     member, has_reached = await answers.get()
                     missing -= {member} if has_reached else set()
         del self._answers[number]
-        if not operation.over.is_open:
-            text = operation.handshake._call().text
+        if not operation.is_done:
+            text = operation.handshake.call().text
             operation.communicator.break_down(Breakdown("timeout", sorted(missing), text))
 
     def hear(self, member: int, fields: dict[str, Any]) -> None:

@@ -12,10 +12,9 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from aiocoll._arrays.dtypes import Array
-from aiocoll._core.native import DeviceCall, address_of
-from aiocoll._core.promises import Latch
-from aiocoll._cuda import arrays as shadows
+from aiocoll._arrays import Descriptor
+from aiocoll._core.native import DeviceCall, Future
+from aiocoll._cuda import arrays
 from aiocoll._cuda.packing import Scratch
 from aiocoll._cuda.seam import Stream
 from aiocoll._device.operation import Operation
@@ -32,36 +31,36 @@ class Arrival(Operation):
     peer: int
     number: int
     nbytes: int
-    buffer: Array | None = None  # Device or pinned memory. None if `taker` has it.
+    buffer: Descriptor | None = None  # Device or pinned memory. None if `taker` has it.
     taker: "Receive | None" = None
 
 
 class Receive(Operation):
     _forget_arrival: Callable[[], object] | None = None
-    _is_taken = False
 
-    def take(self) -> bool:
+    def take_message(self) -> bool:
         """Consume the message, unless this has been withdrawn."""
         with self.lock:
-            if not self._is_taken and not self.handshake.cancelled():
-                self._is_taken = True
-                self.handshake._settle_unobserved()
+            if not self.consumed and not self.handshake.cancelled():
+                self.consumed = True
+                self.handshake.consume()
                 if self._forget_arrival is not None:
                     self._forget_arrival()
-            return self._is_taken
+            return self.consumed
 
     def consume(self) -> None:
-        self.take()
+        if self.failure() is None:
+            self.take_message()
 
     def withdraw(self) -> bool:
         with self.lock:
-            if self._is_taken or not self.handshake.cancel():
+            if self.consumed or not self.handshake.cancel():
                 return False
             if self.is_tracked:  # A copy into `out` may be under way, and must not come later.
                 self.order_before(self.calc_stream)
                 self.order_before(self.current_stream())
-            error = asyncio.CancelledError(f"{self.handshake._call()} was withdrawn")
-            self.end(error=error)
+            error = asyncio.CancelledError(f"{self.handshake.call()} was withdrawn")
+            self.finish(error=error)
             self.error = error  # Even if it had finished.
         return True
 
@@ -71,29 +70,29 @@ class SendReceive(Operation):
 
     def __init__(self, halves: list[Operation], result: Any) -> None:
         super().__init__(halves[0].call, halves[0].stream, internal=True)
-        self.result, self._halves = result, halves
+        self.value, self._halves = result, halves
         for half in halves:
-            half.launched.when_open(functools.partial(self._follow, half))
+            half.launched.when_done(functools.partial(self._follow, half))
 
     def _follow(self, half: Operation) -> None:
         if half.is_tracked:  # Or else it may never end, and would hold this in a cycle.
-            half.over.when_open(self._review)
+            half.when_done(self._review)
         self._review()
 
     def _review(self) -> None:
         if errors := [half.error for half in self._halves if half.error is not None]:
             for half in self._halves[1:]:  # The send has a copy.
                 half.release_arrays()
-            if self.end(error=errors[0]):
+            if self.finish(error=errors[0]):
                 self._halves[0].withdraw()
-        elif all(half.over.is_open for half in self._halves):
-            self.end()
-        elif all(half.launched.is_open for half in self._halves):
-            self.launched.open()
+        elif all(half.is_done for half in self._halves):
+            self.finish()
+        elif all(half.launched.is_done for half in self._halves):
+            self.launched.finish()
 
     def track(self) -> None:
         for half in self._halves:
-            if half.launched.is_open:
+            if half.launched.is_done:
                 half.track()
                 self._follow(half)
 
@@ -103,11 +102,13 @@ class SendReceive(Operation):
 
     def order_before(self, stream: Stream) -> None:
         for half in self._halves:
-            if half.launched.is_open:
+            if half.launched.is_done:
                 half.order_before(stream)
 
     def consume(self) -> None:
-        self._halves[0].consume()
+        if self.failure() is None:
+            self._halves[0].consume()
+            self.consumed = True
 
     def withdraw(self) -> bool:
         if withdrawn := self._halves[0].withdraw():
@@ -156,11 +157,11 @@ class Messenger:
         if self._may_be_eager(send, source.nbytes) and communicator.breakdown is None:
             # The user's operation only makes a copy, which another sends, on the same stream.
             copier, carrier = send, Operation(call, stream, internal=True)
-            original, source = source, shadows.new_bytes(side.gpu, stream, source.nbytes)
+            original, source = source, arrays.new_bytes(side.gpu, stream, source.nbytes)
             carrier.kept.append(source)
             side.spawn(copier, self._copy(copier, original, source))
             self._eager.add(carrier)
-            carrier.over.when_open(lambda: self._eager.discard(carrier))
+            carrier.when_done(lambda: self._eager.discard(carrier))
         carrier.communicator, carrier.instance = communicator, f"message {side.rank} {number}"
 
         def pack(scratch: Scratch) -> int:
@@ -169,7 +170,7 @@ class Messenger:
             return scratch.packed(source)
 
         async def carry() -> None:
-            await call.work
+            await call.handshake
             _extend_deadline(carrier)
             async with side.guarding(carrier):
                 await transport.send(carrier, peer, number, pack, source.nbytes)
@@ -187,36 +188,37 @@ class Messenger:
             and self._side.is_present(send.call.peer)
         )
 
-    def _snapshot(self, source: Array, stream: Stream) -> Array:
+    def _snapshot(self, source: Descriptor, stream: Stream) -> Descriptor:
         gpu = self._side.gpu
-        copy = shadows.new_bytes(gpu, stream, source.nbytes)
+        copy = arrays.new_bytes(gpu, stream, source.nbytes)
         with gpu.using(stream):
-            Scratch(gpu, stream).pack(source, address_of(copy))
+            Scratch(gpu, stream).pack(source, copy.address)
         return copy
 
-    async def _copy(self, copier: Operation, source: Array, copy: Array) -> None:
+    async def _copy(self, copier: Operation, source: Descriptor, copy: Descriptor) -> None:
         async with self._side.guarding(copier):
             launch = await self._side.launch(
-                copier, lambda scratch: scratch.pack(source, address_of(copy))
+                copier, lambda scratch: scratch.pack(source, copy.address)
             )
             await self._side.finish(copier, launch)
 
     async def _receive(self, receive: Receive) -> None:
-        side, ticket, matched = self._side, receive.handshake, Latch()
-        ticket._follow(matched.open)
+        side, ticket, matched = self._side, receive.handshake, Future()
+        ticket.follow(matched.finish)
         await matched
         with receive.lock:
-            if receive.over.is_open:  # Withdrawn.
+            if receive.is_done:  # Withdrawn.
                 receive.recycle_events()
                 return
-            if (error := ticket.exception()) is not None:
+            if (error := ticket.evaluate()) is not None:
                 raise error
-            assert ticket.source is not None
-            key = (ticket.source, int(receive.call.ticket[0]))
+            source = ticket.source()
+            assert source is not None
+            key = (source, int(receive.call.ticket[0]))
             receive._forget_arrival = lambda: self._arrivals.pop(key, None)
         if (arrival := self._arrivals.get(key)) is None:
             arrival = self._arrivals[key] = self._fetch(receive, *key)
-        if not arrival.over.is_open or arrival.error is not None:  # Or else no peer can spoil it.
+        if not arrival.is_done or arrival.error is not None:  # Or else no peer can spoil it.
             receive.communicator = arrival.communicator
         receive.instance = arrival.instance
         _extend_deadline(receive)
@@ -224,7 +226,7 @@ class Messenger:
             async with side.guarding(receive):
                 await self._deliver(arrival, receive)
         except BaseException:
-            receive.take()  # The message is lost, and must not hold up those behind it.
+            receive.take_message()  # The message is lost, and must not hold up those behind it.
             raise
 
     def _fetch(self, receive: Receive, peer: int, number: int) -> Arrival:
@@ -256,7 +258,7 @@ class Messenger:
 
         def copy_out() -> None:
             with receive.lock:
-                if receive.over.is_open:
+                if receive.is_done:
                     return
                 receive.is_tracked = True  # The buffer must outlive the copy.
                 receive.kept.append(buffer)

@@ -11,12 +11,10 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Protocol
 
-from aiocoll._arrays import torch_tensors
-from aiocoll._arrays.dtypes import Array
-from aiocoll._core.native import DeviceCall, Work
-from aiocoll._core.promises import Ending, Latch
-from aiocoll._cuda import arrays as shadows
-from aiocoll._cuda import choice
+from aiocoll._arrays import Descriptor, torch_tensors
+from aiocoll._core.call import Presence
+from aiocoll._core.native import DeviceCall, Future, Work
+from aiocoll._cuda import arrays, choice
 from aiocoll._cuda.packing import Scratch
 from aiocoll._cuda.seam import Stream
 from aiocoll._device.communicators import Breakdown, Communicator
@@ -26,9 +24,8 @@ from aiocoll._device.messages import Arrival, Messenger, SendReceive
 from aiocoll._device.operation import Operation
 from aiocoll._device.staging import Staging
 from aiocoll._device.transfers import Even, Uneven
-from aiocoll._device.work import DeviceWork, PendingWork
 from aiocoll._errors import PeerFailedError
-from aiocoll._optypes import Kind, Presence
+from aiocoll._optypes import Kind
 from aiocoll._world import service
 from aiocoll._world.routing import AUTOMATIC
 
@@ -51,7 +48,7 @@ class Transport(Protocol):
         """Raises if it cannot work here."""
 
     @property
-    def start(self) -> Callable[[DeviceCall], "DeviceWork[Any]"]:
+    def start(self) -> Callable[[DeviceCall], Operation]:
         """A collective. It may raise only before it submits the handshake."""
 
     def communicator_between(self, source: int, target: int, number: int) -> Communicator:
@@ -82,7 +79,7 @@ class DeviceSide:
         self.timeout, self.eager_bytes = options.timeout, runtime.network.tuning.eager_bytes
         self.identity = f"{runtime.network.world_id} {group._context}"
         self.stream = self.gpu.new_stream(urgent=True)
-        self.closed = Latch()
+        self.closed = Future()
         # What follows the match has a group of its own, which outlasts the user's as it closes.
         self.control = group._make(
             runtime,
@@ -104,31 +101,36 @@ class DeviceSide:
         if options.transport in AUTOMATIC:
             self.transport = importlib.import_module("aiocoll.transports.nccl").connect(self)
         self.start = self.transport.start
-        runtime.listeners[self.control._context] = self._hear_soon
+        self._notices, self._topic = runtime.notices, f"device {self.control._context}"
+        self._notices.listeners[self._topic] = self._hear_soon
 
     # At the call, on the user's thread. The compiled core calls these, and `start`.
 
-    def calculation_stream(self, owner: Any, stream: Any) -> Stream:
-        if owner is not None and (index := shadows.device_of(owner)) not in (self.gpu.index, None):
+    def require_own_device(self, array: Descriptor) -> None:
+        if (index := arrays.device_of(array)) not in (self.gpu.index, None):
             raise ValueError(
                 f"this array is on device {index}, but the group uses device {self.gpu.index}. "
                 "Call group.device.use() before you make arrays, or pass device= to init"
             )
+
+    def calculation_stream(self, array: Descriptor | None, stream: Any) -> Stream:
+        if array is not None:
+            self.require_own_device(array)
         if stream is None:
-            return shadows.current_stream(self.gpu, owner)
+            return arrays.current_stream(self.gpu, None if array is None else array.owner)
         return self.gpu.as_stream(stream)
 
-    def allocate(self, model: Array, shape: tuple[int, ...], stream: Stream) -> tuple[Array, Any]:
-        as_tensor = torch_tensors.is_tensor(shadows.owner_of(model))
-        return shadows.allocate(self.gpu, stream, shape, model.dtype, as_tensor=as_tensor)
+    def allocate(self, model: Descriptor, shape: tuple[int, ...], stream: Stream) -> Descriptor:
+        as_tensor = torch_tensors.is_tensor(model.owner)
+        return arrays.allocate(self.gpu, stream, shape, model.dtype, as_tensor=as_tensor)
 
     def start_messages(
         self, receive: DeviceCall | None, send: DeviceCall | None, out: Any, *, is_pair: bool
-    ) -> "DeviceWork[Any]":
+    ) -> Operation:
         for call in filter(None, (receive, send)):
             self._refuse_capture(call)
         halves = self._messenger.start(receive, send)
-        return PendingWork(SendReceive(halves, out) if is_pair else halves[0])
+        return SendReceive(halves, out) if is_pair else halves[0]
 
     def _refuse_capture(self, call: DeviceCall) -> None:
         with self.gpu.using():
@@ -145,11 +147,9 @@ class DeviceSide:
         operation.follow_calculation()
         return operation
 
-    def hand_over(
-        self, operation: Operation, steps: Coroutine[Any, Any, None]
-    ) -> "DeviceWork[Any]":
+    def hand_over(self, operation: Operation, steps: Coroutine[Any, Any, None]) -> Operation:
         self.spawn(operation, steps)
-        return PendingWork(operation)
+        return operation
 
     def is_present(self, member: int) -> bool:
         return bool(self.control._presence(member)[0] == Presence.PRESENT)
@@ -166,16 +166,16 @@ class DeviceSide:
 
         if not self.call_soon(begin):
             steps.close()
-            operation.end(
+            operation.finish(
                 error=Breakdown("closed").error_for(operation.handshake, operation.communicator)
             )
 
     def track_late(self, operation: Operation) -> None:
         """An operation on the calculation stream has been given an event."""
-        if self.closed.is_open:  # Closing has waited for it.
-            operation.end(error=operation.failure())
+        if self.closed.is_done:  # Closing has waited for it.
+            operation.finish(error=operation.failure())
             return
-        duration = operation.call.deadline - operation.handshake._call().started / 1e9
+        duration = operation.call.deadline - operation.handshake.call().started / 1e9
         operation.deadline = time.monotonic() + duration
 
         async def follow() -> None:
@@ -184,12 +184,12 @@ class DeviceSide:
 
         self.spawn(operation, follow())
         if self._is_closing:  # The conductor may stop before it gets to this.
-            self.closed.when_open(lambda: operation.end(error=operation.failure()))
+            self.closed.when_done(lambda: operation.finish(error=operation.failure()))
 
     def call_soon(self, callback: Callable[[], object]) -> bool:
         """On the conductor. False if it is too late for that."""
         with contextlib.suppress(RuntimeError):
-            if not self.closed.is_open:
+            if not self.closed.is_done:
                 self.conductor.loop.call_soon_threadsafe(callback)
                 return True
         return False
@@ -200,17 +200,16 @@ class DeviceSide:
         """What there is to move, once all ranks have called it. None if that has ended it."""
         if not operation.call.is_submitted:
             return Even.of(operation.call)
-        packets = await operation.handshake
-        matched = operation.handshake._call()
+        arrived = await operation.handshake
+        matched = operation.handshake.call()
         operation.instance = operation.instance or f"{matched.key:x}.{matched.clock:x}"
-        if (transfer := operation.call.uneven) is None:
+        if (request := operation.call.uneven) is None:
             return Even.of(operation.call)
-        if (expected := transfer.expect(packets)) is None:
-            operation.result = transfer.unpack(packets)
-            operation.end()
+        if arrived and not isinstance(arrived[0], tuple):  # A scatter_v has brought a host array.
+            operation.value = arrived[0]
+            operation.finish()
             return None
-        transfer.expected = expected
-        return transfer
+        return Uneven(request, self.rank, self.size, arrived)
 
     def control_options(self, operation: Operation) -> dict[str, Any]:
         """The diagnosis comes first: this timeout only clears up after it."""
@@ -248,33 +247,32 @@ class DeviceSide:
             if timer is not None:
                 timer.cancel()
 
-    async def run(self, operation: Operation, job: Callable[[], None]) -> Ending | None:
+    async def run(self, operation: Operation, job: Callable[[], None]) -> Future | None:
         """`job` launches the operation. Gives what to wait for, if it has an event."""
         await self.station.launcher.run(job)
         return operation.watch()
 
-    async def launch(self, operation: Operation, job: Callable[[Scratch], None]) -> Ending | None:
+    async def launch(self, operation: Operation, job: Callable[[Scratch], None]) -> Future | None:
         def launch() -> None:
             with operation.launching() as scratch:
                 job(scratch)
 
         return await self.run(operation, launch)
 
-    async def wait_for_device(self, launch: Ending | None) -> None:
+    async def wait_for_device(self, launch: Future | None) -> None:
         if launch is not None:
-            await launch.over
-            if launch.error is not None:
-                raise launch.error
+            await launch
 
-    async def finish(self, operation: Operation, launch: Ending | None) -> None:
-        operation.launched.open()
+    async def finish(self, operation: Operation, launch: Future | None) -> None:
+        operation.launched.finish()
         await self.wait_for_device(launch)
-        operation.communicator.inspect()  # A kernel that another rank has aborted may end, over garbage.
+        # A kernel that another rank has aborted may end, over garbage.
+        operation.communicator.inspect()
         if (breakdown := operation.communicator.breakdown) is not None:
             raise breakdown.error_for(operation.handshake, operation.communicator)
         if launch is not None:
             operation.kept.clear()
-            operation.end()
+            operation.finish()
 
     def _retire(self, operation: Operation, task: "asyncio.Task[None]") -> None:
         if operation.task is task:
@@ -286,9 +284,9 @@ class DeviceSide:
             error = Breakdown("closed").error_for(operation.handshake, operation.communicator)
         if error is not None and not operation.calculation_is_done():
             self._held_up.add(operation.instance)
-        was_launched = operation.launched.is_open
-        if error is not None and operation.end(error=error) and not self._is_aborted:
-            is_send = operation.call.op_type == "send"
+        was_launched = operation.launched.is_done
+        if error is not None and operation.finish(error=error) and not self._is_aborted:
+            is_send = operation.call.op_type.kind is Kind.SEND
             if (was_launched or is_send) and len(self._unreported) < 8:
                 self._unreported.append(operation)
 
@@ -301,11 +299,8 @@ class DeviceSide:
     # Notices between the device sides of the members.
 
     def tell(self, member: int, **fields: Any) -> None:
-        control = self.control
-        if not control._closed:
-            control._runtime.tell(
-                control._members[member], "device", context=control._context, **fields
-            )
+        if not self.control._closed:
+            self._notices.tell(self.control._members[member], self._topic, **fields)
 
     def _hear_soon(self, peer: int, fields: dict[str, Any]) -> None:
         listener = self._diagnoses if "number" in fields else self.transport
@@ -313,13 +308,13 @@ class DeviceSide:
 
     async def _hear_last_words(self) -> None:
         """A peer's goodbye takes a shorter way here than its notice of what made it leave."""
-        heard = Latch()
+        heard = Future()
 
         def read() -> None:
             try:
-                self.control._runtime.read_notices()
+                self._notices.read()
             finally:
-                self.call_soon(heard.open)
+                self.call_soon(heard.finish)
 
         if not self._is_aborted:  # Or else the service thread may be gone.
             service.call_soon(read)
@@ -331,7 +326,7 @@ class DeviceSide:
         is_ready = self.transport.has_called(instance) and instance not in self._held_up
         return is_ready and all(operation.calculation_is_done() for operation in operations)
 
-    # Ending.
+    # Future.
 
     def close(self, goodbye: "Work[None]") -> None:
         """Let the operations finish, then free everything and open `closed`."""
@@ -340,7 +335,7 @@ class DeviceSide:
             self.call_soon(lambda: self.start_chore(self._close(goodbye)))
 
     def abort(self, error: BaseException | None) -> None:
-        if not self.closed.is_open:
+        if not self.closed.is_done:
             self._is_aborted = True
             self.control._abort_for(error)
             self.call_soon(self._fail_everything)
@@ -376,7 +371,7 @@ class DeviceSide:
                     _logger.warning("an operation failed after its call: %s", operation.error)
             for chore in self._chores - {asyncio.current_task()}:
                 chore.cancel()
-            del self.control._runtime.listeners[self.control._context]
+            del self._notices.listeners[self._topic]
             self._messenger = Messenger(self)  # Drops the messages that were never taken.
             self.conductor.leave()
-            self.closed.open()
+            self.closed.finish()

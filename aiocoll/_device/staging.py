@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiocoll._arrays.dtypes import Array
-from aiocoll._core.native import DeviceCall, address_of
+from aiocoll._arrays import Descriptor, describe
+from aiocoll._core.native import DeviceCall
 from aiocoll._cuda.packing import Scratch
 from aiocoll._device.communicators import Breakdown, Communicator
 from aiocoll._device.operation import Operation
 from aiocoll._device.transfers import Even, Uneven
+from aiocoll._optypes import OP_TYPES
 
 if TYPE_CHECKING:
     from aiocoll._device.messages import Arrival
     from aiocoll._device.side import DeviceSide
-    from aiocoll._device.work import DeviceWork
 
 _BYTE = np.dtype(np.uint8)
 
@@ -47,7 +47,7 @@ class Staging:
     def communicator_between(self, source: int, target: int, number: int) -> Communicator:
         return self._communicator(f"{source} to {target}, {number}", [source, target])
 
-    def start(self, call: DeviceCall) -> "DeviceWork[Any]":
+    def start(self, call: DeviceCall) -> Operation:
         operation = self._side.prepare(call, self._side.stream)
         operation.is_tracked = True  # Only an event says when pinned memory may be touched.
         call.submit()
@@ -73,19 +73,19 @@ class Staging:
     async def _download(self, operation: Operation, job: Callable[[Scratch], None]) -> None:
         await self._side.wait_for_device(await self._side.launch(operation, job))
 
-    def _pinned_copy(self, operation: Operation, scratch: Scratch, array: Array) -> Array:
+    def _pinned_copy(self, operation: Operation, scratch: Scratch, array: Descriptor) -> Descriptor:
         pinned = self._pinned_like(operation, array)
-        scratch.copy(address_of(pinned), scratch.packed(array), array.nbytes)
+        scratch.copy(pinned.address, scratch.packed(array), array.nbytes)
         return pinned
 
-    def _pinned_like(self, operation: Operation, array: Array) -> Array:
-        pinned = operation.gpu.allocate_pinned(array.shape, array.dtype)
+    def _pinned_like(self, operation: Operation, array: Descriptor) -> Descriptor:
+        pinned = describe(operation.gpu.allocate_pinned(array.shape, array.dtype))
         operation.kept.append(pinned)
         return pinned
 
     async def _even(self, operation: Operation, call: Even) -> Callable[[], None]:
         op_type, source, target, op, root = call
-        host: dict[str, Array | None] = {"x": None, "out": None}
+        host: dict[str, Descriptor | None] = {"x": None, "out": None}
 
         def download(scratch: Scratch) -> None:
             if source is not None and (op_type != "broadcast" or target is None):
@@ -100,9 +100,9 @@ class Staging:
         await self._download(operation, download)
         arguments: list[Any] = [host["x"], *([root] if root >= 0 else [])]
         options = self._side.control_options(operation)
-        if op_type in ("all_reduce", "reduce", "reduce_scatter", "scan"):
+        if OP_TYPES[op_type].reduces:
             arguments.append(op)
-        if op_type not in ("reduce", "broadcast", "scan"):
+        if host["out"] not in (None, host["x"]):
             options["out"] = host["out"]
         await getattr(self._side.control, op_type)(*arguments, **options)
 
@@ -117,11 +117,11 @@ class Staging:
         parts = [np.empty(0, _BYTE)] * self._side.size
 
         def download(scratch: Scratch) -> None:
-            copies: dict[int, Array] = {}  # One array may go to many.
+            copies: dict[int, Descriptor] = {}  # One array may go to many.
             for peer, array in transfer.sends.items():
                 if id(array) not in copies:
                     copies[id(array)] = self._pinned_copy(operation, scratch, array)
-                parts[peer] = copies[id(array)].reshape(-1).view(_BYTE)
+                parts[peer] = copies[id(array)].to_numpy().reshape(-1).view(_BYTE)
 
         await self._download(operation, download)
         options = self._side.control_options(operation)
@@ -131,8 +131,8 @@ class Staging:
             targets = transfer.allocate(operation)
             with operation.launching() as scratch:
                 for peer, target in targets.items():
-                    pinned = self._pinned_like(operation, arrived[peer])
-                    pinned[:] = arrived[peer]
+                    pinned = self._pinned_like(operation, describe(arrived[peer]))
+                    pinned.to_numpy()[:] = arrived[peer]
                     scratch.fill(target, pinned)
 
         return upload
@@ -144,21 +144,22 @@ class Staging:
         send.is_tracked = True
         send.kept.append(pinned)
         await self._download(
-            send, lambda scratch: scratch.copy(address_of(pinned), pack(scratch), nbytes)
+            send, lambda scratch: scratch.copy(pinned.address, pack(scratch), nbytes)
         )
         await self._side.control.send(pinned, peer, 2 * number)
         send.kept.clear()
-        send.end()
+        send.finish()
 
     async def fetch(self, arrival: "Arrival") -> None:
         pinned = await self._allocate(arrival.nbytes)
-        arrival.buffer = await self._side.control.recv(pinned, arrival.peer, 2 * arrival.number)
-        arrival.end()
+        await self._side.control.recv(pinned, arrival.peer, 2 * arrival.number)
+        arrival.buffer = pinned
+        arrival.finish()
 
-    async def _allocate(self, nbytes: int) -> Array:
+    async def _allocate(self, nbytes: int) -> Descriptor:
         side = self._side
-        pinned: Array = await side.station.launcher.run(
-            lambda: side.gpu.allocate_pinned([nbytes], _BYTE)
+        pinned: Descriptor = await side.station.launcher.run(
+            lambda: describe(side.gpu.allocate_pinned([nbytes], _BYTE))
         )
         return pinned
 

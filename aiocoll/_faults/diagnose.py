@@ -1,19 +1,20 @@
 """Finds out whom to blame, by asking the other ranks. All of it runs on the service thread."""
 
+import functools
 import logging
 import math
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiocoll import _settings
-from aiocoll._core.native import Work
+from aiocoll._core.call import Call, Outcome, Presence
+from aiocoll._core.native import Operation
 from aiocoll._faults import error_text
-from aiocoll._optypes import Call, Kind, Outcome, Presence
-
-if TYPE_CHECKING:
-    from aiocoll._group.process_group import ProcessGroup
-    from aiocoll._world.runtime import Runtime
+from aiocoll._faults.members import Members
+from aiocoll._faults.notices import Notices
+from aiocoll._optypes import Kind
 
 _logger = logging.getLogger("aiocoll")
 _ANSWER_SECONDS = 1.0
@@ -26,7 +27,7 @@ _Subject = tuple[str, int, int, int]  # Topic, context, key, and which use of th
 
 @dataclass
 class _Diagnosis:
-    work: "Work[Any]"
+    operation: Operation
     call: Call
     subject: _Subject
     deadline: float
@@ -35,8 +36,10 @@ class _Diagnosis:
 
 
 class Diagnoses:
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
+    def __init__(self, notices: Notices, groups: Callable[[], Iterable[Members]]) -> None:
+        self._notices, self._groups = notices, groups
+        for topic in ("call", "called", "answer"):
+            notices.listeners[topic] = functools.partial(self._hear, topic)
         self._open: dict[int, _Diagnosis] = {}  # By number.
         self._count = 0
         # What ranks say unasked, perhaps before this one knows that it needs it. Oldest first.
@@ -44,40 +47,43 @@ class Diagnoses:
         self._warn_after = _settings.warn_after()
         self._next_look = 0.0
 
-    def _begin(self, work: "Work[Any]", topic: str, deadline: float) -> _Diagnosis:
-        call = work._call()
+    def _begin(self, operation: Operation, topic: str, deadline: float) -> _Diagnosis:
+        call = operation.call()
         use = call.clock if topic == "call" else call.turn
         self._count += 1
-        diagnosis = _Diagnosis(work, call, (topic, work._group._context, call.key, use), deadline)
+        diagnosis = _Diagnosis(
+            operation, call, (topic, operation.group._context, call.key, use), deadline
+        )
         self._open[self._count] = diagnosis
         return diagnosis
 
     def _tell_members(self, diagnosis: _Diagnosis, **fields: Any) -> None:
         topic, *subject = diagnosis.subject
-        for peer in diagnosis.work._group._members:
-            if peer != self._runtime.network.rank:
-                self._runtime.tell(peer, topic, subject=subject, **fields)
+        for peer in diagnosis.operation.group._members:
+            if peer != self._notices.rank:
+                self._notices.tell(peer, topic, subject=subject, **fields)
 
-    def diagnose(self, work: "Work[Any]", now: float) -> None:
-        outcome = work._call().outcome
+    def diagnose(self, operation: Operation, now: float) -> None:
+        outcome = operation.call().outcome
         if outcome == Outcome.MISMATCH:
-            diagnosis = self._begin(work, "call", now + _ANSWER_SECONDS)
-            text = f"{diagnosis.call.text}  {diagnosis.call.site}"
-            diagnosis.answers[self._runtime.network.rank] = text
+            diagnosis = self._begin(operation, "call", now + _ANSWER_SECONDS)
+            call = diagnosis.call
+            text = [f"{call.text}  {call.site}", call.misfit]
+            diagnosis.answers[self._notices.rank] = text
             self._tell_members(diagnosis, says=text)
         elif outcome == Outcome.TIMEOUT:
-            self._ask_who_called(work, now, only_warns=False)
+            self._ask_who_called(operation, now, only_warns=False)
         else:
-            self._begin(work, "goodbye", now + _GOODBYE_SECONDS)
+            self._begin(operation, "goodbye", now + _GOODBYE_SECONDS)
 
-    def _ask_who_called(self, work: "Work[Any]", now: float, *, only_warns: bool) -> None:
-        diagnosis = self._begin(work, "called", now + _ANSWER_SECONDS)
+    def _ask_who_called(self, operation: Operation, now: float, *, only_warns: bool) -> None:
+        diagnosis = self._begin(operation, "called", now + _ANSWER_SECONDS)
         diagnosis.only_warns = only_warns
-        diagnosis.answers[self._runtime.network.rank] = True
+        diagnosis.answers[self._notices.rank] = True
         # A rank that has timed out may be gone before others ask, so its question is its answer.
         self._tell_members(diagnosis, number=self._count, says=None if only_warns else True)
 
-    def hear(self, peer: int, topic: str, fields: dict[str, Any]) -> None:
+    def _hear(self, topic: str, peer: int, fields: dict[str, Any]) -> None:
         if topic == "answer":
             if (diagnosis := self._open.get(fields["number"])) is not None:
                 diagnosis.answers[peer] = fields["has_called"]
@@ -88,8 +94,8 @@ class Diagnoses:
             _, said = self._volunteered.setdefault(subject, (time.monotonic(), {}))
             said[peer] = fields["says"]
         if topic == "called":
-            has_called = self._runtime.engine.has_called(context, key, use)
-            self._runtime.tell(peer, "answer", number=fields["number"], has_called=has_called)
+            has_called = self._notices.engine.has_called(context, key, use)
+            self._notices.tell(peer, "answer", number=fields["number"], has_called=has_called)
 
     def advance(self, now: float) -> float:
         if now >= self._next_look:
@@ -101,9 +107,9 @@ class Diagnoses:
                     break
                 del self._volunteered[oldest]
         if self._open:
-            engine = self._runtime.engine
-            lost = {p for p in range(len(self._runtime.network.routes)) if engine.is_lost(p)}
-            self._runtime.read_notices()  # The last words of the lost.
+            engine = self._notices.engine
+            lost = {p for p in range(self._notices.size) if engine.is_lost(p)}
+            self._notices.read()  # The last words of the lost.
             for number, diagnosis in list(self._open.items()):
                 if self._settle(diagnosis, lost, overdue=now >= diagnosis.deadline):
                     del self._open[number]
@@ -111,25 +117,25 @@ class Diagnoses:
         return min(self._next_look, now + _LOOK_INTERVAL if self._open else math.inf)
 
     def _look_for_long_waits(self, now: float) -> None:
-        if not self._runtime.engine.in_flight:
+        if not self._notices.engine.in_flight:
             return
-        for group in self._runtime.groups():
-            for work in group._unfinished([Kind.COLLECTIVE])[:1]:
-                started = work._call().started
+        for group in self._groups():
+            for operation in group._unfinished([Kind.COLLECTIVE])[:1]:
+                started = operation.call().started
                 if now - started / 1e9 >= self._warn_after and started > group._warned_until:
                     group._warned_until = int(now * 1e9)
-                    self._ask_who_called(work, now, only_warns=True)
+                    self._ask_who_called(operation, now, only_warns=True)
 
     def _settle(self, diagnosis: _Diagnosis, lost: set[int], *, overdue: bool) -> bool:
         """Ends the diagnosis if there is no more to wait for."""
-        work, call, topic = diagnosis.work, diagnosis.call, diagnosis.subject[0]
-        group: ProcessGroup = work._group
-        if work._is_over():
+        operation, call, topic = diagnosis.operation, diagnosis.call, diagnosis.subject[0]
+        group: Members = operation.group
+        if operation.is_done:
             return True
         if topic == "goodbye":
             if not overdue and group._presence(call.culprit)[0] == Presence.PRESENT:
                 return False
-            work._conclude()
+            operation.finish()
             return True
 
         _, volunteered = self._volunteered.get(diagnosis.subject, (0, {}))
@@ -138,7 +144,7 @@ class Diagnoses:
             return False
         answers = {m: heard[peer] for m, peer in enumerate(group._members) if peer in heard}
         if topic == "call":
-            work._conclude(error=error_text.disagreement(group, call, answers))
+            operation.finish(error=error_text.disagreement(group, call, answers))
             return True
         silent = [member for member in range(group.size) if member not in answers]
         absent = [
@@ -148,7 +154,7 @@ class Diagnoses:
         ]
         if not diagnosis.only_warns:
             group._note_missing(call, [*absent, *silent])
-            work._conclude(error=error_text.collective_timeout(group, call, absent, silent))
+            operation.finish(error=error_text.collective_timeout(group, call, absent, silent))
         elif absent or silent:
             _logger.warning(
                 "rank %d of %s has waited %.0f s in %s: %s",

@@ -3,11 +3,12 @@
 import json
 import traceback
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from aiocoll._arrays import dtypes
+from aiocoll._arrays import Descriptor, dtypes
+from aiocoll._core.call import ON_DEVICE, Call, Outcome, Presence
 from aiocoll._errors import (
     GroupClosedError,
     MismatchError,
@@ -15,10 +16,8 @@ from aiocoll._errors import (
     PeerFailedError,
     name_ranks,
 )
-from aiocoll._optypes import ON_DEVICE, RECEIVES, Call, Outcome, Presence
-
-if TYPE_CHECKING:
-    from aiocoll._group.process_group import ProcessGroup
+from aiocoll._faults.members import Members
+from aiocoll._optypes import Kind
 
 _LONGEST_TRACEBACK = 16_000
 
@@ -48,7 +47,7 @@ def goodbye_for(error: BaseException | None) -> Goodbye:
     return Goodbye(f"raised {type(error).__name__}:\n{quoted}", causes, awaited)
 
 
-def _departure(group: "ProcessGroup", member: int) -> Goodbye:
+def _departure(group: Members, member: int) -> Goodbye:
     presence, reason = group._presence(member)
     if reason:
         return Goodbye(*json.loads(reason))
@@ -57,17 +56,17 @@ def _departure(group: "ProcessGroup", member: int) -> Goodbye:
     return Goodbye("died without a goodbye: it was killed, crashed or called os._exit.")
 
 
-def in_group(group: "ProcessGroup", call: Call) -> str:
+def in_group(group: Members, call: Call) -> str:
     return f"{call} on rank {group.rank} of {group._title}"
 
 
-def _name_world_ranks(group: "ProcessGroup", peers: Sequence[int]) -> str:
+def _name_world_ranks(group: Members, peers: Sequence[int]) -> str:
     if all(peer in group._members for peer in peers):
         return name_ranks(map(group._members.index, peers))
     return f"world {name_ranks(peers)}"
 
 
-def _what_lay_behind(group: "ProcessGroup", member: int) -> str:
+def _what_lay_behind(group: Members, member: int) -> str:
     """Logs and clients often get only an error's first line, so it must not blame a victim."""
     goodbye, own = _departure(group, member), group._members[group.rank]
     if goodbye.causes:
@@ -78,7 +77,7 @@ def _what_lay_behind(group: "ProcessGroup", member: int) -> str:
     return ""
 
 
-def peer_failure(group: "ProcessGroup", call: Call) -> PeerFailedError:
+def peer_failure(group: Members, call: Call) -> PeerFailedError:
     blamed = [call.culprit]
     if call.outcome == Outcome.ALL_GONE:
         blamed = [member for member in range(group.size) if member != group.rank]
@@ -105,29 +104,31 @@ def peer_failure(group: "ProcessGroup", call: Call) -> PeerFailedError:
     return error
 
 
-def disagreement(group: "ProcessGroup", call: Call, calls: Mapping[int, str]) -> MismatchError:
+def disagreement(group: Members, call: Call, calls: Mapping[int, Sequence[str]]) -> MismatchError:
+    """`calls` has each rank's call, and how the parts that it was sent do not fit its `out`."""
     ranks_by_call: dict[str, list[int]] = {}
     for member in range(group.size):
-        ranks_by_call.setdefault(calls.get(member, "(did not say)"), []).append(member)
+        ranks_by_call.setdefault(calls.get(member, ["(did not say)"])[0], []).append(member)
     labels = {text: f"{name_ranks(ranks)}:" for text, ranks in ranks_by_call.items()}
     width = max(map(len, labels.values()))
     which = f"collective {call.key if call.name is None else repr(call.name)}"
     advice = "No array was changed."
-    if call.name is None:
+    misfits = [misfit for _, (_, misfit) in sorted(calls.items()) if misfit][:3]
+    if call.name is None and not misfits:
         advice += " If several tasks share this group, give each collective a name=."
     listing = [f"  {label:{width}} {text}" for text, label in labels.items()]
-    lines = [f"ranks disagree on {which} of {group._title}", *listing, advice]
+    lines = [f"ranks disagree on {which} of {group._title}", *listing, *misfits, advice]
     return MismatchError("\n".join(lines))
 
 
-def _misfit(group: "ProcessGroup", call: Call) -> MismatchError:
+def _misfit(group: Members, call: Call) -> MismatchError:
     name = dtypes.name_from_code(call.found_dtype)
     message = f"{call.found_bytes} bytes of {name or 'another dtype'}"
     if call.found_dtype == dtypes.OBJECT_CODE:
         message = "an object, for recv_object"
     elif (count := dtypes.count_from_code(call.found_dtype)) is not None:
         message = f"{name or 'another dtype'}[{count}]{ON_DEVICE}"
-    elif isinstance(call.subject, np.ndarray) and name == dtypes.name_of(call.subject.dtype):
+    elif isinstance(call.subject, Descriptor) and name == dtypes.name_of(call.subject.dtype):
         itemsize = dtypes.describe(call.subject.dtype).itemsize
         message = f"{name}[{call.found_bytes // itemsize}]"
     elif name in np.sctypeDict and np.dtype(name).itemsize:
@@ -140,7 +141,7 @@ def _misfit(group: "ProcessGroup", call: Call) -> MismatchError:
     )
 
 
-def timeout(group: "ProcessGroup", message: str, missing: Sequence[int]) -> OperationTimeout:
+def timeout(group: Members, message: str, missing: Sequence[int]) -> OperationTimeout:
     error = OperationTimeout(message, missing=missing)
     error._world_ranks = [group._members[member] for member in missing]
     return error
@@ -159,29 +160,29 @@ def whom_it_waits_for(absent: Sequence[int], silent: Sequence[int]) -> str:
 
 
 def collective_timeout(
-    group: "ProcessGroup", call: Call, absent: Sequence[int], silent: Sequence[int]
+    group: Members, call: Call, absent: Sequence[int], silent: Sequence[int]
 ) -> OperationTimeout:
     whose = "" if call.culprit == group.rank else f" (rank {call.culprit} gave up first)"
     message = f"{in_group(group, call)} timed out{whose}: {whom_it_waits_for(absent, silent)}"
     return timeout(group, f"{message}. {_after_timeout(call)}", [*absent, *silent])
 
 
-def _partners(group: "ProcessGroup", call: Call) -> list[int]:
+def _partners(group: Members, call: Call) -> list[int]:
     if call.peer is not None:
         return [call.peer]
     return [member for member in range(group.size) if member != group.rank] or [group.rank]
 
 
-def _message_timeout(group: "ProcessGroup", call: Call) -> OperationTimeout:
+def _message_timeout(group: Members, call: Call) -> OperationTimeout:
     missing = _partners(group, call)
-    if call.op_type in RECEIVES:
+    if call.op_type.kind is Kind.RECEIVE:
         what = f"no whole message came from {name_ranks(missing)}. The receive is withdrawn"
     else:
         what = f"{name_ranks(missing)} did not receive it. The message is withdrawn"
     return timeout(group, f"{in_group(group, call)} timed out: {what}", missing)
 
 
-def wait_timeout(group: "ProcessGroup", call: Call, seconds: float) -> OperationTimeout:
+def wait_timeout(group: Members, call: Call, seconds: float) -> OperationTimeout:
     return timeout(
         group,
         f"{in_group(group, call)} has not finished after a wait of {seconds:g} s. It goes on, "
@@ -190,7 +191,7 @@ def wait_timeout(group: "ProcessGroup", call: Call, seconds: float) -> Operation
     )
 
 
-def explain(group: "ProcessGroup", call: Call) -> Exception:
+def explain(group: Members, call: Call) -> Exception:
     """For the outcomes that need no question put to other ranks."""
     subject = in_group(group, call)
     match call.outcome:

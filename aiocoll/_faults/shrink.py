@@ -14,17 +14,15 @@ import contextlib
 import hashlib
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from aiocoll._core.native import Work
+from aiocoll._core.call import Outcome, Presence
+from aiocoll._core.native import Operation
 from aiocoll._errors import CommunicationError, OperationTimeout, name_ranks
-from aiocoll._optypes import Outcome, Presence
-from aiocoll._world import service
-
-if TYPE_CHECKING:
-    from aiocoll._group.process_group import ProcessGroup
-    from aiocoll._world.runtime import Runtime
+from aiocoll._faults.members import Members
+from aiocoll._faults.notices import Notices
 
 _LOOK_INTERVAL = 0.005  # Departures do not wake this thread, so poll.
 _ANSWER_SECONDS = 1.0  # For a rank that has said "here" to say the next thing.
@@ -41,7 +39,7 @@ class _Heard:
 
 @dataclass
 class _Attempt:
-    work: "Work[Any]"
+    operation: Operation
     heard: _Heard
     leader: int | None = None
     leader_since: float = 0.0
@@ -50,46 +48,45 @@ class _Attempt:
     survivors: list[int] | None = None
 
 
-def _new_context(group: "ProcessGroup", number: int, survivors: list[int]) -> int:
+def _new_context(group: Members, number: int, survivors: list[int]) -> int:
     seed = f"{group._context} {number} {survivors}".encode()
     return int.from_bytes(hashlib.blake2b(seed, digest_size=8).digest())
 
 
 class Shrinking:
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
+    def __init__(self, notices: Notices, call_soon: Callable[[Callable[[], None]], None]) -> None:
+        """`call_soon` runs a function on the service thread."""
+        self._notices, self._call_soon = notices, call_soon
+        notices.listeners["shrink"] = lambda peer, fields: self._note(peer, **fields)
         # Both by context, and by which of its shrinks it is.
         self._heard: dict[int, dict[int, _Heard]] = {}
         self._attempts: dict[tuple[int, int], _Attempt] = {}
-        self._aborted: dict[tuple[int, int], ProcessGroup] = {}
+        self._aborted: dict[tuple[int, int], Members] = {}
         self._declined: set[int] = set()
 
-    def begin(self, work: "Work[Any]", number: int, seconds: float) -> None:
+    def begin(self, operation: Operation, number: int, seconds: float) -> None:
         """On the caller's thread, so that peers hear of it before they hear of a later close."""
-        group: ProcessGroup = work._group
-        own = self._runtime.network.rank
+        group: Members = operation.group
+        own = self._notices.rank
         self._say(group, number, set(group._members) - {own}, says="here", seconds=seconds)
 
         def take_up() -> None:
             self._attempts[group._context, number] = _Attempt(
-                work, self._heard_of(group._context, number)
+                operation, self._heard_of(group._context, number)
             )
             self._say(group, number, [own], says="here", seconds=seconds)
 
-        service.call_soon(take_up)
+        self._call_soon(take_up)
 
-    def _say(self, group: "ProcessGroup", number: int, peers: Any, **fields: Any) -> None:
+    def _say(self, group: Members, number: int, peers: Any, **fields: Any) -> None:
         counted_in = fields["decision"][1] if "decision" in fields else ()
         for peer in peers:
-            if peer == self._runtime.network.rank:
+            if peer == self._notices.rank:
                 self._note(peer, group._context, number, **fields)
             elif (
                 peer in counted_in or group._presence(group._members.index(peer))[0] < Presence.LEFT
             ):
-                self._runtime.tell(peer, "shrink", context=group._context, number=number, **fields)
-
-    def hear(self, peer: int, _topic: str, fields: dict[str, Any]) -> None:
-        self._note(peer, **fields)
+                self._notices.tell(peer, "shrink", context=group._context, number=number, **fields)
 
     def _heard_of(self, context: int, number: int) -> _Heard:
         if (attempt := self._attempts.get((context, number))) is not None:
@@ -109,10 +106,10 @@ class Shrinking:
         else:
             heard.followers.add(peer)
 
-    def _decline(self, group: "ProcessGroup", number: int, survivors: list[int]) -> None:
+    def _decline(self, group: Members, number: int, survivors: list[int]) -> None:
         """This rank has aborted, and those that counted it in must not wait for it."""
         context = _new_context(group, number, survivors)
-        if self._runtime.network.rank in survivors and context not in self._declined:
+        if self._notices.rank in survivors and context not in self._declined:
             self._declined.add(context)
             with contextlib.suppress(CommunicationError):
                 group._subgroup(context, survivors).abort()
@@ -122,9 +119,9 @@ class Shrinking:
 
     def advance(self, now: float) -> float:
         for (context, number), attempt in list(self._attempts.items()):
-            if attempt.work._is_over():
+            if attempt.operation.is_done:
                 del self._attempts[context, number]
-                group = self._aborted[context, number] = attempt.work._group
+                group = self._aborted[context, number] = attempt.operation.group
                 for _, survivors in attempt.heard.decisions.values():
                     self._decline(group, number, survivors)
             elif self._step(attempt, number, now):
@@ -132,9 +129,9 @@ class Shrinking:
         return now + _LOOK_INTERVAL if self._attempts else math.inf
 
     def _step(self, attempt: _Attempt, number: int, now: float) -> bool:
-        group: ProcessGroup = attempt.work._group
+        group: Members = attempt.operation.group
         presences = {peer: group._presence(rank)[0] for rank, peer in enumerate(group._members)}
-        self._runtime.read_notices()  # Second, so that it has the last words of the departed.
+        self._notices.read()  # Second, so that it has the last words of the departed.
         heard = attempt.heard
         gone = {
             peer
@@ -148,17 +145,17 @@ class Shrinking:
         if (survivors := attempt.survivors) is None:
             return False
         for peer in heard.decisions.keys() & survivors:
-            if self._runtime.network.rank not in heard.decisions[peer][1]:
+            if self._notices.rank not in heard.decisions[peer][1]:
                 survivors = heard.decisions[peer][1]
         unheard = set(survivors) - gone - heard.decisions.keys()
-        if unheard and self._runtime.network.rank in survivors and now < attempt.echo_deadline:
+        if unheard and self._notices.rank in survivors and now < attempt.echo_deadline:
             return False
-        self._conclude(attempt.work, number, survivors)
+        self._conclude(attempt.operation, number, survivors)
         return True
 
     def _try_to_decide(self, attempt: _Attempt, number: int, heard: _Heard, now: float) -> None:
-        group: ProcessGroup = attempt.work._group
-        members, own = group._members, self._runtime.network.rank
+        group: Members = attempt.operation.group
+        members, own = group._members, self._notices.rank
         deadline = min(heard.here[peer] for peer in (own, *heard.here.keys() - attempt.suspects))
         if now >= deadline:
             attempt.suspects.update(set(members) - heard.here.keys())
@@ -189,19 +186,19 @@ class Shrinking:
             self._say(group, number, members, says="decided", decision=decision)
             attempt.survivors, attempt.echo_deadline = decision[1], now + _ANSWER_SECONDS
 
-    def _conclude(self, work: "Work[Any]", number: int, survivors: list[int]) -> None:
-        group: ProcessGroup = work._group
+    def _conclude(self, operation: Operation, number: int, survivors: list[int]) -> None:
+        group: Members = operation.group
         try:
-            if self._runtime.network.rank not in survivors:
+            if self._notices.rank not in survivors:
                 kept = name_ranks(map(group._members.index, survivors))
                 raise OperationTimeout(
-                    f"{work._call()} on rank {group.rank} of {group._title} came too late: {kept} "
-                    "went on without this rank, which should now close the group",
+                    f"{operation.call()} on rank {group.rank} of {group._title} came too late: "
+                    f"{kept} went on without this rank, which should now close the group",
                     missing=[group.rank],
                 )
             new = group._subgroup(_new_context(group, number, survivors), survivors)
-            work._conclude(new)
-            if work._call().outcome != Outcome.SUCCESS:  # An abort came first, after all.
+            operation.finish(new)
+            if operation.call().outcome != Outcome.SUCCESS:  # An abort came first, after all.
                 new.abort()
         except CommunicationError as error:
-            work._conclude(error=error)
+            operation.finish(error=error)

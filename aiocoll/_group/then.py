@@ -11,13 +11,12 @@ import sys
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
-from aiocoll._core.native import Work
-from aiocoll._core.promises import Ending, Promise
+from aiocoll._core.native import Future, Work, future_of, set_continuations
 from aiocoll._errors import GroupClosedError
+from aiocoll._os import fork
 
-T = TypeVar("T")
 _Setting = Callable[[], contextlib.AbstractContextManager[Any]]
 
 _logger = logging.getLogger("aiocoll")
@@ -25,6 +24,7 @@ _MAX_THREADS = 256  # Made as needed. Far more than the cores, as a function may
 _NEVER = 1e9
 
 
+@fork.in_child
 def _new_pool() -> None:
     global _pool
     _pool = ThreadPoolExecutor(_MAX_THREADS, "aiocoll then")
@@ -32,18 +32,19 @@ def _new_pool() -> None:
 
 _pool: ThreadPoolExecutor
 _new_pool()
-os.register_at_fork(after_in_child=_new_pool)
 
 
 def _is_coroutine_function(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__)
 
 
-class _Stage(Ending):
+class _Stage(Future):
     """One function of a chain."""
 
     def __init__(self, source: "Work[Any]", function: Callable[[Any], Any]) -> None:
-        super().__init__()
+        if not callable(function):
+            raise TypeError(f"then needs a function of the result, not {function!r}")
+        earlier = future_of(source)
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self.loop = asyncio._get_running_loop()
         self.on_loop = _is_coroutine_function(function)
@@ -52,11 +53,53 @@ class _Stage(Ending):
                 f"then({self.name}) needs a running event loop for its coroutine function; "
                 "call it from a coroutine, or pass a plain function"
             )
-        self.setting: _Setting = source._setting()
-        self.source: Work[Any] | None = source
+        self._setting: _Setting = earlier.setting()
+        self.input: Work[Any] | None = source
         self.process = os.getpid()
         self._function = function
         self.context = contextvars.copy_context()
+        self._first: weakref.ref[Work[Any]] = (
+            earlier._first if isinstance(earlier, _Stage) else weakref.ref(source)
+        )
+        earlier.follow(self.dispatch)
+
+    def describe(self) -> str:
+        return f"then({self.name})"
+
+    def setting(self) -> _Setting:
+        return self._setting
+
+    def demand(self) -> None:
+        if self.process != os.getpid() and not self.is_done:
+            raise GroupClosedError(f"{self.describe()} runs only in this forked process's parent")
+        self.observed = True
+
+    def check_blocking(self) -> None:
+        loop = asyncio._get_running_loop()
+        link: Future | None = self
+        while loop is not None and isinstance(link, _Stage) and not link.is_done:
+            if link.on_loop and link.loop is loop:
+                raise RuntimeError(
+                    f"{link.describe()} must run on the loop that this wait would block; await it"
+                )
+            link = None if (source := link.input) is None else future_of(source)
+        if link is not None and not isinstance(link, _Stage):
+            link.check_blocking()
+
+    def cancel(self) -> bool:
+        """Withdraws the receive that the chain begins with, unless a function has its message."""
+        first = self._first()
+        return first is not None and first.cancel()
+
+    def drop(self) -> None:
+        if not self.observed:
+            self.when_done(self._report)
+
+    def _report(self) -> None:
+        if self.error is not None and not isinstance(self.error, asyncio.CancelledError):
+            _logger.error(
+                "nobody waited for then(%s), which failed", self.name, exc_info=self.error
+            )
 
     def dispatch(self) -> None:
         if self.on_loop:
@@ -65,25 +108,25 @@ class _Stage(Ending):
             self._in_pool(self._run_function)
 
     def _take_argument(self) -> Any:
-        source, self.source = self.source, None  # A long chain must not keep all its results.
+        source, self.input = self.input, None  # A long chain must not keep all its results.
         assert source is not None
         return source.result()
 
-    def _in_pool(self, job: Callable[[], Any]) -> None:
+    def _in_pool(self, job: Callable[[], Any], *, is_final: bool = False) -> None:
         def run() -> None:
             try:
-                self._resolve(self.context.run(job))
+                (self.finish if is_final else self._resolve)(self.context.run(job))
             except BaseException as error:
-                self.end(error=error)
+                self.finish(error=error)
 
         try:
             _pool.submit(run)
         except RuntimeError as error:  # The interpreter is ending.
-            self.end(error=error)
+            self.finish(error=error)
 
     def _run_function(self) -> Any:
         argument = self._take_argument()
-        with self.setting():
+        with self._setting():
             return self._function(argument)
 
     async def _run_coroutine(self) -> Any:
@@ -97,7 +140,7 @@ class _Stage(Ending):
             try:
                 self._resolve(await job())
             except Exception as error:
-                self.end(error=error)
+                self.finish(error=error)
 
         with contextlib.suppress(RuntimeError):  # The loop has closed, and drops the errand.
             self.loop.call_soon_threadsafe(_Errand(self, run).start)
@@ -105,20 +148,21 @@ class _Stage(Ending):
     def lose_loop(self) -> None:
         closed = RuntimeError(f"then({self.name}) cannot finish: its event loop has closed")
         # Not here, where each failure of a long chain would call the next.
-        self._in_pool(lambda: self.end(error=closed))
+        self._in_pool(lambda: self.finish(error=closed))
 
     def end_with(self, task: "asyncio.Task[None]") -> None:
         if task.cancelled():
-            self.end(error=asyncio.CancelledError(f"then({self.name}) was cancelled"))
+            self.finish(error=asyncio.CancelledError(f"then({self.name}) was cancelled"))
         elif task.exception() is not None:
-            self.end(error=task.exception())
+            self.finish(error=task.exception())
 
     def _resolve(self, value: Any) -> None:
         if isinstance(value, Work):
-            self.source, self.on_loop = value, False
-            value._follow(lambda: self._in_pool(self._take_argument))
+            self.input, self.on_loop = value, False
+            # Its result is the chain's even if that is a Work, as it is after `Work.any`.
+            future_of(value).follow(lambda: self._in_pool(self._take_argument, is_final=True))
         elif not inspect.iscoroutine(value):
-            self.end(value)
+            self.finish(value)
         elif self.loop is not None:  # From a lambda, say.
             self._start_task(lambda: value)
         else:
@@ -151,49 +195,4 @@ class _Errand:
             self._stage.lose_loop()
 
 
-def _report_if_unseen(stage: _Stage) -> None:
-    if stage.error is not None and not isinstance(stage.error, asyncio.CancelledError):
-        _logger.error("nobody waited for then(%s), which failed", stage.name, exc_info=stage.error)
-
-
-class Continuation(Promise[T]):
-    _ending: _Stage
-    _first: "weakref.ref[Work[Any]]"
-
-    def __init__(self, source: "Work[Any]", function: Callable[[Any], Any]) -> None:
-        if not callable(function):
-            raise TypeError(f"then needs a function of the result, not {function!r}")
-        super().__init__(_Stage(source, function))
-        self._first = source._first if isinstance(source, Continuation) else weakref.ref(source)
-        source._follow(self._ending.dispatch)
-
-    def _describe(self) -> str:
-        return f"then({self._ending.name})"
-
-    def _setting(self) -> _Setting:
-        return self._ending.setting
-
-    def _demand(self) -> Ending:
-        if self._ending.process != os.getpid() and not self._is_over():
-            raise GroupClosedError(f"{self._describe()} runs only in this forked process's parent")
-        return super()._demand()
-
-    def _check_blocking(self) -> None:
-        loop = asyncio._get_running_loop()
-        link: Work[Any] | None = self
-        while loop is not None and isinstance(link, Continuation) and not link._is_over():
-            if link._ending.on_loop and link._ending.loop is loop:
-                raise RuntimeError(
-                    f"{link._describe()} must run on the loop that this wait would block; await it"
-                )
-            link = link._ending.source
-
-    def cancel(self, msg: object = None) -> bool:
-        """Withdraws the receive that the chain begins with, unless a function has its message."""
-        first = self._first()
-        return first is not None and first.cancel()
-
-    def __del__(self) -> None:
-        if not self._observed and hasattr(self, "_first"):
-            stage = self._ending
-            stage.over.when_open(lambda: _report_if_unseen(stage))
+set_continuations(_Stage)

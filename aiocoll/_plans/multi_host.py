@@ -28,22 +28,20 @@ def _trees(hosts: Hosts, size: Size, root: int | None) -> list[Tree]:
     return trees.binary(hosts, stripes, root, double=True)
 
 
-def _all_reduce(rank: int, hosts: Hosts, output: int, size: Size) -> Phases:
+def _all_reduce(rank: int, hosts: Hosts, _root: int, size: Size) -> Phases:
     """Up a tree and down again. Two ranks just swap their arrays: as many bytes, in one hop."""
     if len(hosts.of) == 2:
         both = [local(INPUT), remote(1 - rank)][:: -1 if rank else 1]
-        return [
-            [Step([local(INPUT)], [remote(1 - rank)]), Step(both, [local(output)], trails=True)]
-        ]
+        return [[Step([local(INPUT)], [remote(1 - rank)]), Step(both, [local(INPUT)], trails=True)]]
     forest, up, down = _trees(hosts, size, None), list[Step](), list[Step]()
     for index, tree in enumerate(forest):
-        piece, result = (local(view, index, len(forest)) for view in (INPUT, output))
-        outputs = tree.spread(rank, result, 2 * index + _DOWN)
+        piece = local(INPUT, index, len(forest))
+        outputs = tree.spread(rank, piece, 2 * index + _DOWN)
         if size == Size.INLINE:
             up += one_host.fold_at(rank, len(hosts.of), 0, outputs)
         else:
             up.append(tree.fold(rank, piece, 2 * index, outputs))
-        down += tree.pass_down(rank, result, 2 * index + _DOWN)
+        down += tree.pass_down(rank, piece, 2 * index + _DOWN)
     return [[*sorted(up, key=lambda step: len(step.inputs)), *down]]  # Sends first.
 
 
@@ -60,7 +58,7 @@ def _broadcast(rank: int, hosts: Hosts, root: int, size: Size) -> Phases:
     for index, tree in enumerate(forest):
         piece = local(INPUT, index, len(forest))
         if rank == root:
-            steps.append(Step([piece], tree.spread(rank, piece, index)))
+            steps.append(Step([piece], [remote(child, index) for child in tree.children(rank)]))
         steps += tree.pass_down(rank, piece, index)
     return [steps]
 
@@ -78,7 +76,7 @@ def _range_above(rank: int, count: int) -> tuple[int, int]:
     return rank - (rank & -rank), min(rank & -rank, count - rank)
 
 
-def _all_gather(rank: int, hosts: Hosts, _variant: int, size: Size) -> Phases:
+def _all_gather(rank: int, hosts: Hosts, _root: int, size: Size) -> Phases:
     count, steps = len(hosts.of), []
     own = local(OUTPUT, rank, count)
     if size == Size.LARGE:  # Each piece goes to each host once.
@@ -97,7 +95,7 @@ def _all_gather(rank: int, hosts: Hosts, _variant: int, size: Size) -> Phases:
     return [gather, [up], [Step([remote(parent, _DOWN)], [*children, local(OUTPUT)])]]
 
 
-def _reduce_scatter(rank: int, hosts: Hosts, _variant: int, size: Size) -> Phases:
+def _reduce_scatter(rank: int, hosts: Hosts, _root: int, size: Size) -> Phases:
     count = len(hosts.of)
     if size == Size.LARGE:  # Each host sends one sum of each piece.
         targets = [*one_host.others(rank, count), rank]
@@ -117,11 +115,11 @@ def _reduce_scatter(rank: int, hosts: Hosts, _variant: int, size: Size) -> Phase
     return [fold, [*scatter, Step([local(SCRATCH, rank, count)], [local(OUTPUT)])]]
 
 
-def bruck(rank: int, count: int, output: int) -> list[list[Step]]:
+def _bruck(rank: int, count: int) -> list[list[Step]]:
     """An all_to_all. In round k, each piece whose distance has bit k moves on by that much. The
     piece that travels a distance d waits, on every rank, where the one from d ranks below belongs.
     """
-    held = [local(output, (rank - distance) % count, count) for distance in range(count)]
+    held = [local(OUTPUT, (rank - distance) % count, count) for distance in range(count)]
     phases = [[Step([local(INPUT, (rank + d) % count, count)], [held[d]]) for d in range(count)]]
     for bit in range((count - 1).bit_length()):
         moving = [held[distance] for distance in range(count) if distance >> bit & 1]
@@ -136,10 +134,10 @@ def bruck(rank: int, count: int, output: int) -> list[list[Step]]:
     return phases
 
 
-def _all_to_all(rank: int, hosts: Hosts, variant: int, size: Size) -> Phases:
+def _all_to_all(rank: int, hosts: Hosts, root: int, size: Size) -> Phases:
     if size == Size.LARGE:  # Each byte must cross once whatever the plan.
-        return [one_host.PLANNERS["all_to_all"](rank, len(hosts.of), variant)]
-    return bruck(rank, len(hosts.of), OUTPUT)
+        return [one_host.PLANNERS["all_to_all"](rank, len(hosts.of), root)]
+    return _bruck(rank, len(hosts.of))
 
 
 # The rest keep their plans for one host: gather and scatter move each byte once, and scan talks

@@ -36,15 +36,15 @@ def fold_at(rank: int, size: int, root: int, outputs: list[Port]) -> list[Step]:
     return [Step([local(INPUT)], [remote(root)])]
 
 
-def _all_reduce(rank: int, size: int, output: int) -> list[Step]:
+def _all_reduce(rank: int, size: int, _root: int) -> list[Step]:
     """Each rank reduces one piece and hands it to all the others.
 
     In place is safe: a chunk of the result cannot arrive before that chunk of the input has left.
     """
-    everyone = [local(output, rank, size), *(remote(p, _RESULTS) for p in others(rank, size))]
+    everyone = [local(INPUT, rank, size), *(remote(p, _RESULTS) for p in others(rank, size))]
     fold = Step(_contributions(rank, size, local(INPUT, rank, size)), everyone)
-    deal = _deal(rank, size, answered=output == INPUT)
-    return [*deal, fold, *_collect(rank, size, output, _RESULTS)]
+    deal = _deal(rank, size, answered=True)
+    return [*deal, fold, *_collect(rank, size, INPUT, _RESULTS)]
 
 
 def _reduce(rank: int, size: int, root: int) -> list[Step]:
@@ -65,7 +65,7 @@ def _broadcast(rank: int, size: int, root: int) -> list[Step]:
     return [Step([remote((root + (place - 1) // 2) % size)], [local(INPUT), *children])]
 
 
-def _all_gather(rank: int, size: int, _variant: int) -> list[Step]:
+def _all_gather(rank: int, size: int, _root: int) -> list[Step]:
     share = Step([local(INPUT)], [*map(remote, others(rank, size)), local(OUTPUT, rank, size)])
     return [share, *_collect(rank, size, OUTPUT)]
 
@@ -82,17 +82,17 @@ def _scatter(rank: int, size: int, root: int) -> list[Step]:
     return [*_deal(rank, size), Step([local(INPUT, rank, size)], [local(OUTPUT)])]
 
 
-def _reduce_scatter(rank: int, size: int, _variant: int) -> list[Step]:
+def _reduce_scatter(rank: int, size: int, _root: int) -> list[Step]:
     fold = Step(_contributions(rank, size, local(INPUT, rank, size)), [local(OUTPUT)])
     return [*_deal(rank, size), fold]
 
 
-def _all_to_all(rank: int, size: int, _variant: int) -> list[Step]:
+def _all_to_all(rank: int, size: int, _root: int) -> list[Step]:
     keep = Step([local(INPUT, rank, size)], [local(OUTPUT, rank, size)])
     return [*_deal(rank, size), keep, *_collect(rank, size, OUTPUT)]
 
 
-def _scan(rank: int, size: int, _variant: int) -> list[Step]:
+def _scan(rank: int, size: int, _root: int) -> list[Step]:
     """A pipelined chain."""
     own = local(INPUT)
     later = [remote(rank + 1, partial=rank > 0)] if rank + 1 < size else []
@@ -100,7 +100,7 @@ def _scan(rank: int, size: int, _variant: int) -> list[Step]:
     return [Step([*earlier, own], [own, *later], terms=rank + 1)]
 
 
-# From the rank, the size and the variant: the root where there is one, or all_reduce's output.
+# From the rank, the size and the root. Those that can work in place do.
 PLANNERS: dict[str, Callable[[int, int, int], list[Step]]] = {
     "all_reduce": _all_reduce,
     "reduce": _reduce,
@@ -111,5 +111,5 @@ PLANNERS: dict[str, Callable[[int, int, int], list[Step]]] = {
     "reduce_scatter": _reduce_scatter,
     "all_to_all": _all_to_all,
     "scan": _scan,
-    "barrier": lambda _rank, _size, _variant: [],  # The handshake is all there is to it.
+    "barrier": lambda _rank, _size, _root: [],  # The handshake is all there is to it.
 }

@@ -1,5 +1,6 @@
 """The vocabulary of plans, and their encoding as the records of engine.h."""
 
+import enum
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +10,14 @@ _PARTIAL, _ANSWERED = 1, 2
 EVERY_RANK = -1
 INPUT, OUTPUT = 0, 1
 SCRATCH = -1  # A view as large as the input, for plans of small collectives.
+
+
+class Topology(NamedTuple):
+    """A rank's place in its group."""
+
+    rank: int
+    size: int
+    hosts: tuple[int, ...] | None = None  # Each member's, if the group has several.
 
 
 class Port(NamedTuple):
@@ -34,6 +43,14 @@ def remote(peer: int, channel: int = 0, *, partial: bool = False, answered: bool
     return Port(peer, channel, flags=_PARTIAL * partial | _ANSWERED * answered)
 
 
+class Action(enum.IntEnum):
+    """What a step with no ports does, in an uneven collective."""
+
+    NONE = 0
+    CHECK_LABELS = 1
+    SIZE_OUTPUTS = 2
+
+
 class Step(NamedTuple):
     """Folds its inputs, from left to right, into each of its outputs, a chunk at a time.
 
@@ -46,6 +63,7 @@ class Step(NamedTuple):
     terms: int = 0  # The ranks that its result covers, if some input is partial.
     trails: bool = False  # It overwrites what the step before it sends, so it stays behind that.
     guard: tuple[int, int] = (0, -1)  # A view and an offset: it is skipped if that byte is 0.
+    action: Action = Action.NONE
 
 
 class Inlining(NamedTuple):
@@ -56,23 +74,33 @@ class Inlining(NamedTuple):
     reduces: bool = False  # Or else joins.
     part: int = 0  # Of each rank's data, counted in the length that the output takes from it.
     root: int = EVERY_RANK  # Who contributes.
-    packets: bool = False  # The sizes differ, and each goes to its own view, from `output` on.
 
 
 Phases = Sequence[Sequence[Step]]  # The steps of one run together, once the last has finished.
 
 
-def encode(phases: Phases, inlining: Inlining | None, *, has_partials: bool = False) -> bytes:
+def into_output(phases: Phases) -> Phases:
+    """From a plan that works in place, one that writes the output view and leaves the input."""
+    in_place = _LOCAL, INPUT
+
+    def redirected(step: Step) -> Step:
+        outputs = [p._replace(number=OUTPUT) if p[:2] == in_place else p for p in step.outputs]
+        return step._replace(outputs=[p._replace(flags=p.flags & ~_ANSWERED) for p in outputs])
+
+    return [[*map(redirected, phase)] for phase in phases]
+
+
+def encode(phases: Phases, inlining: Inlining, *, has_partials: bool = False) -> bytes:
     """`has_partials` sets the size of chunks, so it must be the same on every rank."""
-    uses, output, reduces, part, root, packets = inlining or Inlining()
+    uses, output, reduces, part, root = inlining
     steps = [(step, index == 0) for phase in phases for index, step in enumerate(phase)]
     ports = [port for step, _ in steps for port in (*step.inputs, *step.outputs)]
     has_scratch = any(port[:2] == (_LOCAL, SCRATCH) for port in ports)
-    words = [inlining is not None, root, uses.start, uses.stop - 1, part, reduces, output, packets]
+    words = [root, uses.start, uses.stop - 1, part, reduces, output]
     words += [has_partials, has_scratch, len(steps), len(ports)]
     first_port = 0
-    for (inputs, outputs, terms, trails, guard), begins_phase in steps:
+    for (inputs, outputs, terms, trails, guard, action), begins_phase in steps:
         words += [first_port, len(inputs), len(outputs), terms or len(inputs), trails, begins_phase]
-        words += guard
+        words += [*guard, action]
         first_port += len(inputs) + len(outputs)
     return array("i", words + [word for port in ports for word in port]).tobytes()

@@ -2,14 +2,21 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, Protocol, TypedDict
 
 from aiocoll import _settings
 from aiocoll._core.native import parse_duration
 from aiocoll._cuda import choice, seam
-from aiocoll._group.objects import Serializer
 
 DEFAULT_TIMEOUT = 1800.0
+
+
+class Serializer(Protocol):
+    """Replaces pickle. A module such as `msgpack` fits as it is."""
+
+    def dumps(self, obj: Any, /) -> bytes | str: ...
+
+    def loads(self, data: bytes, /) -> Any: ...
 
 
 class _Behaviour(TypedDict, total=False):

@@ -6,13 +6,13 @@ It runs while there is something to serve.
 import collections
 import logging
 import math
-import os
 import threading
 import time
 from collections.abc import Callable
 from typing import Protocol
 
 from aiocoll._core.native import Engine, Frame, service_waker
+from aiocoll._os import fork
 from aiocoll.contract import Link, NativeLink, TendedLink
 
 _logger = logging.getLogger("aiocoll")
@@ -111,14 +111,11 @@ class _Service:
 _service = _Service()
 
 
-def _after_fork() -> None:
+@fork.in_child
+def _forget_parent() -> _Service:
     global _service
-    _inherited.append(_service)  # Its links are the parent's, and must not be freed here.
-    _service = _Service()
-
-
-_inherited: list[_Service] = []
-os.register_at_fork(after_in_child=_after_fork)
+    inherited, _service = _service, _Service()
+    return inherited
 
 
 def add(client: Client) -> None:

@@ -7,17 +7,14 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING
 
 from aiocoll import _settings
 from aiocoll._optypes import Kind
 from aiocoll._world import exit_status, launchers, runtime, service
+from aiocoll._world.runtime import OpenGroup
 from aiocoll.transports.mpi import _bootstrap as mpi
-
-if TYPE_CHECKING:
-    from aiocoll._group.process_group import ProcessGroup
 
 _watched_pid: int | None = None
 _watching_mpi = False
@@ -60,14 +57,14 @@ def watch_mpi() -> None:
         mpi.before_finalize(_before_mpi_finalize)
 
 
-def _open_groups() -> list["ProcessGroup"]:
+def open_groups() -> list[OpenGroup]:
     return [group for each in runtime.running() for group in each.groups()]
 
 
 def _fail(error: BaseException) -> None:
     global _failure, _job_ender
     _failure = error
-    for group in _open_groups():
+    for group in open_groups():
         group._abort_for(error)
     # A timer, because a thread that never ends would keep the exit hook from running.
     if _job_ender is None and _must_end_job() and _settings.grace() < math.inf:
@@ -94,12 +91,12 @@ def _end_job() -> None:
     mpi.end_job(code if isinstance(code, int) and 0 < code < 256 else 1)
 
 
-def close_all(groups: list["ProcessGroup"]) -> None:
+def close_all(groups: Sequence[OpenGroup]) -> None:
     """All at once: a peer may need one group's goodbye before it lets another finish."""
     for group in groups:
-        for work in group._unfinished([Kind.COLLECTIVE, Kind.RECEIVE]):
+        for operation in group._unfinished([Kind.COLLECTIVE, Kind.RECEIVE]):
             try:
-                work._warn_unawaited()
+                operation.warn_unawaited()
             except RuntimeWarning as warning:  # Made an error by -W, but the closing must go on.
                 print(f"RuntimeWarning: {warning}", file=sys.stderr)
         group._start_closing()
@@ -132,10 +129,10 @@ def _at_exit() -> None:
     try:
         if _failure is not None:
             _fail(_failure)
-        close_all(_open_groups())
+        close_all(open_groups())
         while runtime.running() and time.monotonic() < deadline:  # Dropped groups are closing.
             time.sleep(0.001)
-            close_all(_open_groups())
+            close_all(open_groups())
         if _watching_mpi and mpi.is_running():
             _wait_for_links(lambda: time.monotonic() > deadline)
             all_left = mpi.wait_for_all_to_exit(lambda: time.monotonic() > deadline)

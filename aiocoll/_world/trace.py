@@ -14,22 +14,19 @@ import sys
 import threading
 import time
 from pathlib import Path
-from types import CodeType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from aiocoll._optypes import Call, Outcome
-
-if TYPE_CHECKING:
-    from aiocoll._core.native import Work
-    from aiocoll._group.process_group import ProcessGroup
+from aiocoll._core.call import Call, Outcome
+from aiocoll._faults.members import Members
+from aiocoll._os import fork
 
 FORMAT_VERSION = 2  # Version 1 had no steps.
 SUFFIX = ".aiocoll-trace.jsonl"
 _logger = logging.getLogger("aiocoll")
 _of_open_worlds: list["Trace"] = []  # Oldest first.
 _without_world: dict[str, "Trace"] = {}  # By directory.
-os.register_at_fork(after_in_child=_of_open_worlds.clear)
-os.register_at_fork(after_in_child=_without_world.clear)
+fork.in_child(_of_open_worlds.clear)
+fork.in_child(_without_world.clear)
 
 
 class Trace:
@@ -62,9 +59,9 @@ class Trace:
             message = f"AIOCOLL_TRACE: cannot write in {directory!r}: {error.strerror}"
             raise ValueError(message) from None
 
-    def record(self, group: "ProcessGroup", call: Call) -> None:
+    def record(self, group: Members, call: Call) -> None:
         event: dict[str, Any] = {
-            "verb": call.op_type,
+            "verb": call.op_type.name,
             "call": call.text,
             "site": call.site,
             "name": call.name,
@@ -134,8 +131,3 @@ def for_steps() -> Trace | None:
     if is_new and (own := Trace._from_environment(secrets.token_hex(8), 0, 1)):
         _without_world[directory] = own
     return _without_world.get(directory)
-
-
-def attribute(work: "Work[Any]", code: CodeType, instruction: int) -> None:
-    """Show the line that added a step as the place of its operation."""
-    work._set_site(code, instruction)

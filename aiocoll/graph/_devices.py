@@ -10,10 +10,8 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from aiocoll._cuda import seam
-from aiocoll.graph._footprints import Span, array_spans
+from aiocoll._lowlevel import device_of, seam
+from aiocoll.graph._footprints import Span
 
 _STREAMS = 4  # CuPy keeps a pool of memory for each, so they are few and long-lived.
 
@@ -28,7 +26,8 @@ def may_have_devices() -> bool:
 
 
 def gpu_of(spans: Iterable[Span]) -> seam.Gpu | None:
-    indices = {seam.device_of_pointer(span.low) for span in spans if span.on_device}
+    arrays = (span.array for span in spans if span.array is not None and span.on_device)
+    indices = {index for array in arrays if (index := device_of(array)) is not None}
     if len(indices) > 1:
         raise ValueError(f"a run's arrays must be on one device, not on {sorted(indices)}")
     return seam.gpu(indices.pop()) if indices else None
@@ -39,20 +38,6 @@ def order_streams(gpu: seam.Gpu, first: seam.Stream, others: Iterable[seam.Strea
     for other in others:
         gpu.order_after(other, event)
     gpu.recycle(event)
-
-
-def empty_like(value: Any) -> Any:
-    """None if the value is no array."""
-    if (spans := array_spans(value)) is None:
-        return None
-    if hasattr(value, "new_empty"):
-        return value.new_empty(value.shape)
-    if (gpu := gpu_of(spans)) is not None:
-        described = value.__cuda_array_interface__
-        return gpu.allocate(
-            described["shape"], np.dtype(described["typestr"]), gpu.current_stream()
-        )
-    return np.empty_like(value)
 
 
 class Streams:

@@ -10,14 +10,12 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from aiocoll import ANY, CommunicationError, MismatchError, ProcessGroup
-from aiocoll._world import trace
-from aiocoll.graph._devices import empty_like
+from aiocoll import ANY, CommunicationError, MismatchError, ProcessGroup, _lowlevel
 from aiocoll.graph._operations import Operation
 from aiocoll.graph._plan import Plan
 from aiocoll.graph._steps import add_note
@@ -59,16 +57,8 @@ class SkippedStep(Exception):
 
 
 def refuse(operation: Operation, run_name: str, reason: str) -> None:
-    """A refused call takes its turn, and peers are told why. Any collective will do for that."""
-
-    def ranks() -> Iterator[int]:
-        yield from ()
-        raise SkippedStep(reason)
-
-    with contextlib.suppress(SkippedStep, CommunicationError):
-        operation.group.new_group(
-            ranks(), name=f"{operation.match_name}, {run_name}", sync_op=False
-        )
+    name = f"{operation.match_name}, {run_name}"
+    _lowlevel.refuse(operation.group, operation.op_type.name, SkippedStep(reason), name)
 
 
 async def _take_notice(operation: Operation) -> str | None:
@@ -82,7 +72,8 @@ async def _take_notice(operation: Operation) -> str | None:
     except CommunicationError:
         return None
     reason = notice.tobytes().rstrip(b"\0").decode(errors="replace")
-    return f"rank {work.source} skipped the send that this {operation.op_type} waited for: {reason}"
+    name = operation.op_type.name
+    return f"rank {work.source} skipped the send that this {name} waited for: {reason}"
 
 
 async def _send_notice(operation: Operation, reason: str) -> None:
@@ -94,12 +85,19 @@ async def _send_notice(operation: Operation, reason: str) -> None:
 async def _discard(operation: Operation, scratch: Sequence[Any]) -> None:
     constants = {key: value for key, value in operation.constants.items() if key != "timeout"}
     try:
-        if operation.op_type == "sendrecv":
+        if operation.op_type.name == "sendrecv":
             await operation.group.recv(scratch[0], operation.source, operation.tag, sync_op=False)
         else:
             await operation.method(*scratch, **constants, sync_op=False)
     except MismatchError:
         await _take_notice(operation)
+
+
+def _scratch_like(value: Any) -> Any:
+    """None if the value is no array."""
+    with contextlib.suppress(TypeError, ValueError):
+        return _lowlevel.empty_like(value)
+    return None
 
 
 def _in_order(
@@ -165,7 +163,7 @@ class Exchange:
             options["name"] = f"{operation.match_name}, {self._run_name}"
             self._uncalled.remove(index)  # It takes its turn even if it is refused.
         work = operation.start(values, **options)
-        trace.attribute(work, *step.site)
+        _lowlevel.set_site(work, *step.site)
         if index in self._send_positions:
             self._send_positions.pop(index).end()
         try:
@@ -197,7 +195,7 @@ class Exchange:
         if (position := self._receive_positions.pop(index, None)) is None:
             return
         slots = self._plan.arguments[index][len(operation.reads) :]
-        scratch = [empty_like(values[slot]) for slot in slots]
+        scratch = [_scratch_like(values[slot]) for slot in slots]
         if operation.source is ANY:  # No message is this run's own.
             _in_order(group, position, functools.partial(asyncio.sleep, 0))
         elif all(array is not None for array in scratch):

@@ -10,12 +10,13 @@ import sys
 import types
 import weakref
 from array import array as TypedArray
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiocoll import ProcessGroup
+from aiocoll import CommunicationError, ProcessGroup
+from aiocoll._lowlevel import Descriptor, at_address, is_tensor, locate
 
 _CONSTANTS = (int, float, complex, str, bytes, range, slice, type(None), np.number, np.bool_)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
@@ -24,7 +25,6 @@ _BUFFERS = (memoryview, bytearray, mmap.mmap, TypedArray, ctypes.Array)
 _MOVABLE_BUFFERS = (bytearray, TypedArray)
 _IMMUTABLE = (tuple, frozenset, enum.Enum, np.dtype)
 _SEQUENCES = (list, tuple, collections.deque)
-_DLPACK_HOST_DEVICES = (1, 3)
 _PACKAGES_OF_MACHINERY = ("asyncio", "concurrent", "logging", "multiprocessing", "threading")
 _DEEPEST_ATTRIBUTE = 8
 _MOST_CAPTURED = 256  # Items looked at for one function, which may well refer to a whole data set.
@@ -35,87 +35,23 @@ class Span(NamedTuple):
 
     low: int
     high: int
-    layout: tuple[int, tuple[int, ...], tuple[int, ...], int] | None  # None if it has no gaps.
+    layout: Hashable  # Tells apart arrays with the same bounds. None if it has no gaps.
     owner: Any
+    array: Descriptor | None = None
     on_device: bool = False
     is_remote: bool = False  # Behind several attributes, where sharing a constant is no mistake.
 
 
-class _Outline:
-    """Lets NumPy reason about addresses, of a device too, which it never reads."""
-
-    def __init__(self, span: Span) -> None:
-        start, shape, strides, itemsize = span.layout or (
-            span.low,
-            (span.high - span.low,),
-            (1,),
-            1,
-        )
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (start, True),
-            "typestr": f"V{itemsize}",
-            "shape": shape,
-            "strides": strides,
-        }
-
-
 def overlap(a: Span, b: Span) -> bool:
-    if a.low == a.high or b.low == b.high:
+    if a.array is None or b.array is None:
         return a.owner is b.owner
-    if a.low >= b.high or b.low >= a.high:
-        return False
-    if a.layout is None and b.layout is None:
-        return True
-    try:
-        outlines = np.asarray(_Outline(a)), np.asarray(_Outline(b))
-        return bool(np.shares_memory(*outlines, max_work=10_000))  # type: ignore[arg-type,unused-ignore]
-    except np.exceptions.TooHardError:
-        return True
+    return a.array.overlaps(b.array)
 
 
-def _strided(
-    owner: Any,
-    start: int,
-    shape: Sequence[int],
-    strides: Sequence[int],
-    itemsize: int,
-    on_device: bool = False,
-) -> list[Span]:
-    if 0 in shape or not itemsize:
-        return []
-    reaches = [(length - 1) * step for length, step in zip(shape, strides, strict=True)]
-    low = start + sum(reach for reach in reaches if reach < 0)
-    high = low + sum(map(abs, reaches)) + itemsize
-    return [Span(low, high, (start, tuple(shape), tuple(strides), itemsize), owner, on_device)]
-
-
-def _of_numpy(array: Any, owner: Any) -> list[Span]:
-    start = array.ctypes.data
-    if not array.flags.forc:
-        return _strided(owner, start, array.shape, array.strides, array.itemsize)
-    return [Span(start, start + array.nbytes, None, owner)] if array.nbytes else []
-
-
-def _of_tensor(tensor: Any) -> list[Span] | None:
-    torch = sys.modules["torch"]
-    if torch.nn.parameter.is_lazy(tensor):
-        return None
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-        return None
-    size = tensor.element_size()
-    strides = [step * size for step in tensor.stride()]
-    return _strided(tensor, tensor.data_ptr(), tensor.shape, strides, size, tensor.is_cuda)
-
-
-def _of_device_array(array: Any) -> list[Span]:
-    described = array.__cuda_array_interface__
-    start, shape = described["data"][0], described["shape"]
-    itemsize = np.dtype(described["typestr"]).itemsize
-    if (strides := described.get("strides")) is not None:
-        return _strided(array, start, shape, strides, itemsize, True)
-    length = itemsize * int(np.prod(shape, dtype=np.int64))
-    return [Span(start, start + length, None, array, True)] if length else []
+def _spans_of(array: Descriptor, owner: Any) -> list[Span]:
+    low, high = array.bounds
+    layout = (array.address, array.shape, array.strides, array.itemsize) if array.has_gaps else None
+    return [Span(low, high, layout, owner, array, array.on_device)] if low < high else []
 
 
 def _type_if_imported(module: str, name: str) -> Any:
@@ -124,23 +60,22 @@ def _type_if_imported(module: str, name: str) -> Any:
 
 def array_spans(value: Any) -> list[Span] | None:
     """None if it is no array."""
-    if isinstance(value, np.ndarray):
-        return _of_numpy(value, value)
     if isinstance(value, np.flatiter):
-        return _of_numpy(value.base, value)
-    if isinstance(value, _type_if_imported("torch", "Tensor")):
-        return _of_tensor(value)
-    if hasattr(type(value), "__cuda_array_interface__") or (
-        "__cuda_array_interface__" in _attributes(value)
+        return _spans_of(locate(value.base), value)
+    # Asking an unknown object for an attribute could run its code, so look at its type.
+    if not (
+        isinstance(value, (np.ndarray, np.void, *_BUFFERS))
+        or is_tensor(value)
+        or hasattr(type(value), "__dlpack_device__")
+        or hasattr(type(value), "__cuda_array_interface__")
+        or "__cuda_array_interface__" in _attributes(value)
     ):
-        return _of_device_array(value)
-    with contextlib.suppress(TypeError, ValueError, BufferError):
-        if isinstance(value, (*_BUFFERS, np.void)):
-            # The view is let go at once, or a bytearray could not grow.
-            return _of_numpy(np.asarray(memoryview(value)), value)  # type: ignore[arg-type,unused-ignore]
-        if hasattr(type(value), "__dlpack_device__"):
-            on_host = value.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES
-            return _of_numpy(np.from_dlpack(value), value) if on_host else None
+        return None
+    with contextlib.suppress(TypeError, ValueError, BufferError, CommunicationError):
+        array = locate(value)
+        if isinstance(value, _BUFFERS):  # Let go of it, or a bytearray could not grow.
+            array = at_address(array.address, array.shape, array.strides, array.dtype, None, None)
+        return _spans_of(array, value)
     return None
 
 
@@ -199,7 +134,7 @@ def _inspect(item: Any, items: list[Any], attributes: list[Any] | None) -> list[
 def footprint(value: Any) -> list[Span]:
     """It looks inside lists, tuples and dicts, and a few attributes deep."""
     if type(value) is np.ndarray:
-        return _of_numpy(value, value)
+        return _spans_of(locate(value), value)
     if type(value) in PLAIN_TYPES:
         return []
     spans: list[Span] = []

@@ -108,12 +108,12 @@ class Graph:
         reads, updates = tuple(parsed.reads.values()), tuple(parsed.updates.values())
         results = parse_names(writes, "writes")
         if len(results) > 1:
-            raise ValueError(f"{parsed.op_type} has one result, but writes is {list(results)}")
+            raise ValueError(f"{parsed.op_type.name} has one result, but writes is {list(results)}")
         if parsed.has_only_a_result and not results:
-            raise TypeError(f"the result of {parsed.op_type} needs a name; pass writes=")
+            raise TypeError(f"the result of {parsed.op_type.name} needs a name; pass writes=")
         step = Step(
             Kind.COMMUNICATION,
-            parse_label(name, " ".join([parsed.op_type, *(reads + updates or results)])),
+            parse_label(name, " ".join([parsed.op_type.name, *(reads + updates or results)])),
             _callers_site(),
             parsed,
             reads,

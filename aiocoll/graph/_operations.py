@@ -9,38 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiocoll import ANY, ProcessGroup, Work
+from aiocoll._lowlevel import OP_TYPES, Kind, OpType
 
-# Each operation's parameters. Those after the star are by keyword only, and "?" may be left out.
-_PARAMETERS = {
-    "all_reduce": "x op? * out?",
-    "reduce": "x dst op?",
-    "scan": "x op?",
-    "broadcast": "x src",
-    "all_gather": "x * out?",
-    "gather": "x dst * out?",
-    "scatter": "x src * out",
-    "reduce_scatter": "x op? * out?",
-    "all_to_all": "x * out?",
-    "barrier": "",
-    "all_gather_v": "x",
-    "gather_v": "x dst",
-    "scatter_v": "parts src",
-    "all_to_all_v": "parts",
-    "all_gather_partial": "out x num id",
-    "broadcast_object": "obj src",
-    "all_gather_object": "obj",
-    "gather_object": "obj dst",
-    "scatter_object": "objs src",
-    "send": "x dst tag?",
-    "send_partial": "x dst num id * tag?",
-    "send_object": "obj dst tag?",
-    "recv": "out src? tag?",
-    "recv_partial": "out src num id * tag?",
-    "recv_object": "src? tag?",
-    "sendrecv": "x dst out src tag?",
-}
+_NO_STEPS = ("split", "new_group", "shrink", "close", "empty")
 _DATA = ("x", "obj", "objs", "parts", "out")
-_IN_PLACE = ("all_reduce", "reduce", "scan", "broadcast")
 _LONGEST_PART = 400  # Bytes. A collective's whole name may have 1,024.
 
 
@@ -48,7 +20,7 @@ _LONGEST_PART = 400  # Bytes. A collective's whole name may have 1,024.
 class Operation:
     method: Callable[..., "Work[Any]"]
     group: ProcessGroup
-    op_type: str
+    op_type: OpType
     constants: dict[str, Any]
     reads: dict[str, str]  # From parameter to name.
     updates: dict[str, str]
@@ -56,15 +28,15 @@ class Operation:
 
     @property
     def sends(self) -> bool:
-        return self.op_type.startswith("send")
+        return self.op_type.kind is Kind.SEND or self.op_type.name == "sendrecv"
 
     @property
     def receives(self) -> bool:
-        return "recv" in self.op_type
+        return self.op_type.kind is Kind.RECEIVE
 
     @property
     def is_collective(self) -> bool:
-        return not (self.sends or self.receives)
+        return not self.op_type.is_message
 
     @property
     def source(self) -> Any:
@@ -76,16 +48,16 @@ class Operation:
 
     @property
     def allocates(self) -> bool:
-        return not (self.updates or self.op_type in (*_IN_PLACE, "broadcast_object"))
+        return not (self.updates or self.op_type.in_place or self.op_type.pattern == "broadcast")
 
     @property
     def has_only_a_result(self) -> bool:
         """Whether all that it brings this rank is lost unless the result gets a name."""
-        if self.op_type.startswith("gather"):
+        if self.op_type.pattern == "gather":
             return not self.updates and self.constants["dst"] == self.group.rank
-        if self.op_type == "broadcast_object":
+        if self.op_type.name == "broadcast_object":
             return bool(self.source != self.group.rank)
-        return self.allocates and not self.sends and self.op_type != "barrier"
+        return self.allocates and not self.sends and self.op_type.name != "barrier"
 
     def start(self, values: Sequence[Any], **options: Any) -> "Work[Any]":
         data = dict(zip((*self.reads, *self.updates), values, strict=True))
@@ -93,8 +65,10 @@ class Operation:
 
 
 def _bind(op_type: str, arguments: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
-    words = _PARAMETERS[op_type].split()
-    positional = [word.rstrip("?") for word in _PARAMETERS[op_type].partition("*")[0].split()]
+    words = OP_TYPES[op_type].parameters.split()
+    positional = [
+        word.rstrip("?") for word in OP_TYPES[op_type].parameters.partition("*")[0].split()
+    ]
     if len(arguments) > len(positional):
         raise TypeError(
             f"{op_type} takes {len(positional)} arguments by place, not {len(arguments)}"
@@ -116,7 +90,8 @@ def op_type_of(method: Any) -> str:
     op_type = getattr(method, "__name__", "")
     if (
         not isinstance(getattr(method, "__self__", None), ProcessGroup)
-        or op_type not in _PARAMETERS
+        or op_type not in OP_TYPES
+        or op_type in _NO_STEPS
     ):
         raise TypeError(
             f"expected a group's collective, send or receive, such as world.all_reduce; "
@@ -142,9 +117,9 @@ def parse_operation(method: Any, arguments: Sequence[Any], options: dict[str, An
     only_reads = (op_type == "broadcast" and constants["src"] == group.rank) or (
         op_type == "reduce" and constants["dst"] != group.rank
     )
-    changed = "x" if op_type in _IN_PLACE and "out" not in reads and not only_reads else "out"
+    changed = "x" if OP_TYPES[op_type].in_place and "out" not in reads and not only_reads else "out"
     updates = {changed: reads.pop(changed)} if changed in reads else {}
-    return Operation(method, group, op_type, constants, reads, updates)
+    return Operation(method, group, OP_TYPES[op_type], constants, reads, updates)
 
 
 def _short(text: str) -> str:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from aiocoll import Work
-from aiocoll._world import trace
+from aiocoll._lowlevel import trace
 from aiocoll.graph._devices import DeviceOrder, Streams, gpu_of, may_have_devices
 from aiocoll.graph._exchange import Exchange
 from aiocoll.graph._footprints import PLAIN_TYPES, Span, footprint, overlap

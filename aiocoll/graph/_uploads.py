@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from aiocoll._cuda import choice, seam
+from aiocoll._lowlevel import parse_device, seam
 from aiocoll.graph._devices import order_streams
 
 
 class Uploader:
     def __init__(self, device: Any) -> None:
-        index = choice.parse_device(device)
+        index = parse_device(device)
         self._gpu = seam.current_gpu() if index is None else seam.gpu(index)
         self._stream = self._gpu.new_stream()
         self.note_consumer()

@@ -5,7 +5,8 @@ import operator
 from collections.abc import Iterator, Mapping
 
 from aiocoll import ProcessGroup, Work
-from aiocoll.parallel._together import Agreement, after_all, require_group, take_turn
+from aiocoll._lowlevel import refuse
+from aiocoll.parallel._together import Agreement, after_all, require_group
 
 
 class Mesh(Mapping[str, ProcessGroup]):
@@ -47,8 +48,8 @@ def mesh(group: ProcessGroup, /, **axes: int) -> Work[Mesh]:
     require_group(group)
     try:
         lengths = _lengths(axes, group.size)
-    except (TypeError, ValueError):
-        take_turn(group)
+    except (TypeError, ValueError) as error:
+        refuse(group, "split", error)
         raise
     agreement = Agreement(group, lengths)
     splits, stride = {}, group.size

@@ -13,8 +13,9 @@ from concurrent.futures import Future
 from typing import Any, TypeAlias, TypeVar
 
 from aiocoll import CommunicationError, ProcessGroup, Work
+from aiocoll._lowlevel import refuse
 from aiocoll.parallel._arrays import HOST, Array, Place
-from aiocoll.parallel._together import let_go, take_turn
+from aiocoll.parallel._together import let_go
 
 T = TypeVar("T")
 Pending: TypeAlias = "Work[Any] | asyncio.Future[Any]"
@@ -117,7 +118,7 @@ class Pass:
             if self._latest is not None:
                 let_go(self._latest)
             if self._collectives_left and not isinstance(error, CommunicationError):
-                take_turn(self._group, self._name)
+                refuse(self._group, "all_reduce", error, self._name)
             raise
 
 

@@ -24,15 +24,6 @@ def let_go(work: Work[Any]) -> None:
         work.wait(0)
 
 
-def take_turn(group: ProcessGroup, name: str | None = None) -> None:
-    """In place of a collective that this rank will not call, so that the others do not wait for it.
-
-    A barrier disagrees with their call, or matches if they all do the same.
-    """
-    with contextlib.suppress(TypeError, ValueError, CommunicationError):
-        let_go(group.barrier(sync_op=False, name=name))
-
-
 class Agreement:
     """Starts comparing, between the ranks, something that their collectives do not show."""
 

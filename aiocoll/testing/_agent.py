@@ -15,12 +15,11 @@ from typing import TextIO
 import pytest
 from _pytest.runner import runtestprotocol
 
-from aiocoll import _init
-from aiocoll._errors import PeerFailedError
+from aiocoll import PeerFailedError
+from aiocoll._lowlevel import abandoned_mpi_collectives, restart_world_numbers
 from aiocoll.testing import _marker, _stack_dump
 from aiocoll.testing._groups import GROUPS, GroupsOfTest, OtherRankStopped
 from aiocoll.testing._trial import Message
-from aiocoll.transports.mpi import _bootstrap as mpi
 
 _INTERRUPT_SIGNAL = signal.SIGRTMIN + 6
 
@@ -118,8 +117,8 @@ class Agent:
     @contextlib.contextmanager
     def running(self, item: pytest.Item, order: Message) -> Iterator[None]:
         # An `init` that only some ranks made in an earlier test must not shift this test's.
-        _init._world_numbers = itertools.count(next(self._serials) << 32)
-        unfinished_before = len(mpi._unfinished)
+        restart_world_numbers(next(self._serials) << 32)
+        unfinished_before = abandoned_mpi_collectives()
         groups = GroupsOfTest(self._all_will_join)
         if _marker.is_ours(item):
             item.stash[GROUPS] = groups
@@ -139,7 +138,7 @@ class Agent:
             raise
         finally:
             self._item = None
-        self.tell("finished", out_of_step=len(mpi._unfinished) > unfinished_before)
+        self.tell("finished", out_of_step=abandoned_mpi_collectives() > unfinished_before)
 
     def run_phases(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         runtestprotocol(item, log=False, nextitem=nextitem)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from aiocoll._lowlevel import CommandError, find_mpirun
 from aiocoll.testing import _marker
 from aiocoll.testing._marker import MarkerError, Needs
 
@@ -50,9 +51,6 @@ class Controller:
     @functools.cached_property
     def _mpirun(self) -> list[str] | str:
         """The command, or why there is none."""
-        from aiocoll._errors import CommandError
-        from aiocoll._launch.mpirun import find_mpirun
-
         try:
             return find_mpirun()
         except CommandError as error:

@@ -7,9 +7,7 @@ from typing import Any
 
 import pytest
 
-from aiocoll._group.process_group import ProcessGroup
-from aiocoll._init import init
-from aiocoll._world import runtime, shutdown
+from aiocoll import ProcessGroup, _lowlevel, init
 
 
 class OtherRankStopped(Exception):
@@ -22,11 +20,11 @@ _hidden: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
 def hide(world: ProcessGroup) -> None:
     """Keep the plugin's own world out of reports, and from being `aiocoll.stream`'s default."""
     _hidden.add(world)
-    runtime._open_worlds.remove(world)
+    _lowlevel.hide_from_stream(world)
 
 
 def open_groups() -> list[ProcessGroup]:
-    return [group for group in shutdown._open_groups() if group not in _hidden]
+    return [group for group in _lowlevel.open_groups() if group not in _hidden]
 
 
 class GroupsOfTest:
@@ -54,14 +52,14 @@ class GroupsOfTest:
             raise OtherRankStopped("another rank's test ended before the world was made")
         earlier = weakref.WeakSet(self._own())  # Their fixtures are torn down after this one.
         yield init(**options)
-        shutdown.close_all([group for group in self._own() if group not in earlier])
+        _lowlevel.close_all([group for group in self._own() if group not in earlier])
 
     def abort(self, error: BaseException) -> None:
         for group in self._own():
-            group._abort_for(error)
+            _lowlevel.abort(group, error)
 
     def close(self) -> None:
-        shutdown.close_all(self._own())
+        _lowlevel.close_all(self._own())
 
 
 GROUPS = pytest.StashKey[GroupsOfTest]()

@@ -16,11 +16,8 @@ from typing import NoReturn
 
 import pytest
 
-from aiocoll._errors import CommunicationError, OperationTimeout, PeerFailedError
-from aiocoll._group.process_group import ProcessGroup
-from aiocoll._init import init
-from aiocoll._optypes import ANY
-from aiocoll._world import launchers
+from aiocoll import ANY, CommunicationError, OperationTimeout, PeerFailedError, ProcessGroup, init
+from aiocoll._lowlevel import launchers
 from aiocoll.testing import _groups, _marker, _reporting
 from aiocoll.testing._agent import Agent, leave_records_to_others, redirect_terminal
 from aiocoll.testing._controller import refuse_bad_marker

@@ -6,11 +6,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Unpack
 
-from aiocoll._core.native import parse_integer
-from aiocoll._group.process_group import ProcessGroup
-from aiocoll._init import init
-from aiocoll._world import shutdown
-from aiocoll._world.options import GroupOptions
+from aiocoll import ProcessGroup, _lowlevel, init
+from aiocoll._lowlevel import GroupOptions, parse_integer
 
 
 @contextlib.contextmanager
@@ -34,13 +31,13 @@ def local_groups(n: int, **options: Unpack[GroupOptions]) -> Iterator[list[Proce
     worlds = [join.result() for join in joins if join.exception() is None]
 
     def open_groups() -> list[ProcessGroup]:
-        return [group for world in worlds for group in world._runtime.groups()]
+        return [group for world in worlds for group in _lowlevel.open_groups(world)]
 
     try:
         yield [join.result() for join in joins]
     except BaseException as error:
         for group in open_groups():
-            group._abort_for(error)
+            _lowlevel.abort(group, error)
         raise
     finally:
-        shutdown.close_all(open_groups())
+        _lowlevel.close_all(open_groups())

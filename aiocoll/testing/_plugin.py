@@ -17,8 +17,8 @@ from typing import Any
 
 import pytest
 
-from aiocoll._group.process_group import ProcessGroup
-from aiocoll._world import launchers
+from aiocoll import ProcessGroup
+from aiocoll._lowlevel import launchers
 from aiocoll.testing import _marker
 from aiocoll.testing._controller import Controller
 from aiocoll.testing._groups import GROUPS, GroupsOfTest

@@ -17,8 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from aiocoll._launch.job import Job, RankExit
-from aiocoll._os import memory_files, sockets
+from aiocoll._lowlevel import Job, RankExit, memory_files, sockets
 from aiocoll.testing import _stack_dump
 from aiocoll.testing._marker import Needs
 from aiocoll.testing._output import Output

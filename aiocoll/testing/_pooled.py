@@ -10,9 +10,8 @@ import sys
 
 import pytest
 
-from aiocoll._errors import CommunicationError
-from aiocoll._init import init
-from aiocoll._world import launchers
+from aiocoll import CommunicationError, init
+from aiocoll._lowlevel import launchers
 from aiocoll.testing._agent import Agent, leave_records_to_others, redirect_terminal
 from aiocoll.testing._stack_dump import DUMP_SIGNAL
 from aiocoll.testing._trial import address_of

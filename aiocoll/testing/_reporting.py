@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import pytest
 
-from aiocoll._errors import name_ranks
+from aiocoll._lowlevel import name_ranks
 from aiocoll.testing._marker import is_derandomized
 from aiocoll.testing._trial import Trial
 

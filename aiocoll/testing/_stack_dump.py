@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from aiocoll._optypes import Kind
+from aiocoll._lowlevel import SERVICE_FILE, unfinished_calls
 from aiocoll.testing._groups import open_groups
 
 # A pool's rank answers this signal through faulthandler, which needs no GIL.
@@ -61,12 +61,7 @@ def _tasks(frames: list[FrameType]) -> set["asyncio.Task[Any]"]:
 
 def describe() -> str:
     """This process, as seen from a thread other than the test's."""
-    kinds = [Kind.COLLECTIVE, Kind.SEND, Kind.RECEIVE, Kind.MANUAL]
-    lines = [
-        f"waiting for {work._call()} in {group._title}"
-        for group in open_groups()
-        for work in group._unfinished(kinds)
-    ]
+    lines = [f"waiting for {call}" for group in open_groups() for call in unfinished_calls(group)]
     lines = lines or ["no operation is unfinished"]
     innermost = sys._current_frames()
     for thread in threading.enumerate():
@@ -87,7 +82,7 @@ def format_dump(dump: str) -> str:
     lines = []
     for block in dump.split("\n\n"):
         places = [(file, int(line), name) for file, line, name in _DUMPED_FRAME.findall(block)]
-        is_ours = any(file.endswith("aiocoll/_world/service.py") for file, _, _ in places)
+        is_ours = any(file == SERVICE_FILE for file, _, _ in places)
         if places and not is_ours and not any(name == "_take_orders" for _, _, name in places):
             lines += _format("thread", reversed(places))
     return "\n".join(lines)

@@ -17,14 +17,16 @@ from typing import Any
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from numpy.typing import NDArray
 
 import aiocoll
 from aiocoll import ProcessGroup
-from aiocoll._arrays.dtypes import Array
+from aiocoll._lowlevel import is_over
 
 # In int64 elements: nothing, one cache line, one frame, and more than any link's window.
 _LENGTHS = (0, 1, 3, 1000, 9000, 400_001)
 
+Array = NDArray[Any]
 _Place = Callable[[Array], Any]
 
 
@@ -173,7 +175,7 @@ async def test_an_operation_proceeds_while_its_rank_is_away(
     world: ProcessGroup, place: _Place
 ) -> None:
     work = world.all_reduce(place(np.ones(500_000)))
-    while not work._is_over():  # Unlike is_completed, this does none of the work.
+    while not is_over(work):  # Unlike is_completed, this does none of the work.
         time.sleep(0.01)
     _assert_equal(await work, 2)
 

@@ -18,7 +18,7 @@ from torch._C._distributed_c10d import Store
 from torch._C._dynamo import eval_frame
 
 import aiocoll
-from aiocoll._optypes import Request
+from aiocoll._lowlevel import Descriptor, refusing, set_site, split_rows
 from aiocoll.torch import _joining, _operands
 from aiocoll.torch._operands import as_array, each, flat, listed, shares
 from aiocoll.torch._options import read, reduction
@@ -36,7 +36,7 @@ def _note_call_site(parts: list[Part]) -> None:
     while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back is not None:
         frame = frame.f_back
     for part in parts:
-        part._set_site(frame.f_code, frame.f_lasti)
+        set_site(part, frame.f_code, frame.f_lasti)
 
 
 def _nested(tensors: Any) -> Sequence[Tensors]:
@@ -108,18 +108,22 @@ class Group(dist.ProcessGroup):
     def allreduce(self, tensors: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
         tensors, opts = listed(tensors), read(*rest, **named)
         op, keywords = reduction(opts), self._keywords(opts)
-        if len(tensors) != 1:
-            x = _operands.refused(ValueError(f"allreduce takes one tensor, not {len(tensors)}"))
-        elif not tensors[0].is_sparse:
-            x = flat(tensors)
-        elif op != "sum":
-            x = _operands.refused(ValueError(f"sparse tensors can be summed, but have no {op}"))
-        else:
-            gathered = self.group.all_gather_v(_operands.pack_sparse(tensors[0]), **keywords)
-            _note_call_site([gathered])
-            summed = gathered.then(functools.partial(_operands.sum_sparse, tensors[0]))
-            return self._started([summed], tensors)
-        return self._started([self.group.all_reduce(x, op, **keywords)], tensors)
+        with refusing(self.group, "all_reduce"):
+            if len(tensors) != 1:
+                raise ValueError(f"allreduce takes one tensor, not {len(tensors)}")
+            if (is_sparse := tensors[0].is_sparse) and op != "sum":
+                raise ValueError(f"sparse tensors can be summed, but have no {op}")
+            x = _operands.pack_sparse(tensors[0]) if is_sparse else flat(tensors)
+        if not is_sparse:
+            return self._started([self.group.all_reduce(x, op, **keywords)], tensors)
+        gathered = self.group.all_gather_v(x, **keywords)
+        _note_call_site([gathered])
+        summed = gathered.then(functools.partial(_operands.sum_sparse, tensors[0]))
+        return self._started([summed], tensors)
+
+    def _flat(self, op_type: str, tensors: Tensors) -> Any:
+        with refusing(self.group, op_type):
+            return flat(tensors)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
@@ -127,19 +131,19 @@ class Group(dist.ProcessGroup):
             by_dtype.setdefault(tensor.dtype, []).append(tensor)
         opts = read(opts)
         op, keywords = reduction(opts), self._keywords(opts)
-        parts = [self.group.all_reduce(flat(alike), op, **keywords) for alike in by_dtype.values()]
-        return self._started(parts, tensors)
+        arrays = (self._flat("all_reduce", alike) for alike in by_dtype.values())
+        return self._started([self.group.all_reduce(x, op, **keywords) for x in arrays], tensors)
 
     def reduce(self, tensors: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
         tensors, opts = listed(tensors), read(*rest, **named)
-        work = self.group.reduce(
-            flat(tensors), opts.rootRank, reduction(opts), **self._keywords(opts)
-        )
+        op, x = reduction(opts), self._flat("reduce", tensors)
+        work = self.group.reduce(x, opts.rootRank, op, **self._keywords(opts))
         return self._started([work], tensors)
 
     def broadcast(self, tensors: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
         tensors, opts = listed(tensors), read(*rest, **named)
-        work = self.group.broadcast(flat(tensors), opts.rootRank, **self._keywords(opts))
+        x = self._flat("broadcast", tensors)
+        work = self.group.broadcast(x, opts.rootRank, **self._keywords(opts))
         return self._started([work], tensors)
 
     def _all_gather(self, outputs: Iterable[Any], inputs: Tensors, opts: Any) -> list[Part]:
@@ -148,9 +152,10 @@ class Group(dist.ProcessGroup):
 
         def start(output: Any, x: Tensor) -> Part:
             if _is_uneven(output):
-                return self._swap([x] * size, output, opts)
-            out = shares(output, size, x, stacked=True)
-            return self.group.all_gather(flat([x]), out=out, **keywords)
+                return self._swap_lists([x] * size, output, opts)
+            with refusing(self.group, "all_gather"):
+                own, out = flat([x]), shares(output, size, x, stacked=True)
+            return self.group.all_gather(own, out=out, **keywords)
 
         return [start(*pair) for pair in list(zip(outputs, inputs, strict=True))]
 
@@ -177,14 +182,21 @@ class Group(dist.ProcessGroup):
     def gather(self, outputs: Any, inputs: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
         inputs, opts = listed(inputs), read(*rest, **named)
         gathered = _nested(outputs)[0] if outputs else []
-        out = shares(gathered, self.group.size, inputs[0], stacked=True)
-        work = self.group.gather(flat(inputs), opts.rootRank, out=out, **self._keywords(opts))
+        with refusing(self.group, "gather"):
+            x, out = flat(inputs), None
+            if opts.rootRank == self.group.rank:
+                out = shares(gathered, self.group.size, inputs[0], stacked=True)
+        work = self.group.gather(x, opts.rootRank, out=out, **self._keywords(opts))
         return self._started([work], gathered)
 
     def scatter(self, outputs: Tensor | Tensors, inputs: Any, *rest: Any, **named: Any) -> Work:
         outputs, opts = listed(outputs), read(*rest, **named)
-        x = shares(_nested(inputs)[0] if inputs else [], self.group.size, outputs[0], stacked=True)
-        work = self.group.scatter(x, opts.rootRank, out=flat(outputs), **self._keywords(opts))
+        with refusing(self.group, "scatter"):
+            x, out = None, flat(outputs)
+            if opts.rootRank == self.group.rank:
+                parts = _nested(inputs)[0] if inputs else []
+                x = shares(parts, self.group.size, outputs[0], stacked=True)
+        work = self.group.scatter(x, opts.rootRank, out=out, **self._keywords(opts))
         return self._started([work], outputs)
 
     def reduce_scatter(
@@ -205,23 +217,28 @@ class Group(dist.ProcessGroup):
 
         def start(output: Tensor, x: Any) -> Part:
             if _is_uneven(x):
-                out = _operands.own_share(output, x, group.rank, group.size)
-                return group.all_reduce(flat(x), op, out=out, **keywords)
-            whole = shares(x, group.size, output, stacked=False)
-            return group.reduce_scatter(whole, op, out=flat([output]), **keywords)
+                with refusing(group, "all_reduce"):
+                    whole, out = flat(x), _operands.own_share(output, x, group.rank, group.size)
+                return group.all_reduce(whole, op, out=out, **keywords)
+            with refusing(group, "reduce_scatter"):
+                whole, out = shares(x, group.size, output, stacked=False), flat([output])
+            return group.reduce_scatter(whole, op, out=out, **keywords)
 
         parts = [start(*pair) for pair in list(zip(outputs, inputs, strict=True))]
         return self._started(parts, outputs)
 
-    def _swap(self, inputs: Tensors, outputs: Tensors, opts: Any) -> Part:
-        def build() -> Request:
-            topology, size = self.group._topology, self.group.size
-            return _operands.swap(topology, each(inputs, size, False), each(outputs, size, True))
+    def _swap(self, parts: list[Descriptor], targets: list[Descriptor], opts: Any) -> Part:
+        """Part `j` goes to rank `j`, and target `j` comes from it, whatever their sizes."""
+        parts, targets = ([x.reshaped([x.size]) for x in side] for side in (parts, targets))
+        return self.group.all_to_all_v(parts, out=targets, **self._keywords(opts))
 
-        return self.group._collective("all_to_all_v", build, **self._keywords(opts))
+    def _swap_lists(self, inputs: Tensors, outputs: Tensors, opts: Any) -> Part:
+        with refusing(self.group, "all_to_all_v"):
+            parts, targets = each(inputs, self.group.size), each(outputs, self.group.size)
+        return self._swap(parts, targets, opts)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._started([self._swap(inputs, outputs, read(opts))], outputs)
+        return self._started([self._swap_lists(inputs, outputs, read(opts))], outputs)
 
     def all_to_all_single(
         self,
@@ -232,14 +249,11 @@ class Group(dist.ProcessGroup):
         *rest: Any,
         **named: Any,
     ) -> Work:
-        def build() -> Request:
-            source, target, size = as_array(input, False), as_array(output, True), self.group.size
-            parts = _operands.cut_rows(source, input_split_sizes, size, "input_split_sizes")
-            targets = _operands.cut_rows(target, output_split_sizes, size, "output_split_sizes")
-            return _operands.swap(self.group._topology, parts, targets)
-
-        keywords = self._keywords(read(*rest, **named))
-        return self._started([self.group._collective("all_to_all_v", build, **keywords)], [output])
+        opts, size = read(*rest, **named), self.group.size
+        with refusing(self.group, "all_to_all_v"):
+            parts = split_rows(as_array(input), input_split_sizes, size, "input_split_sizes")
+            targets = split_rows(as_array(output), output_split_sizes, size, "output_split_sizes")
+        return self._started([self._swap(parts, targets, opts)], [output])
 
     def barrier(self, *rest: Any, **named: Any) -> Work:
         own = self.group.barrier(**self._keywords(read(*rest, **named)))

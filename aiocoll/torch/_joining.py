@@ -7,14 +7,13 @@ import os
 import secrets
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import numpy as np
 from torch._C._distributed_c10d import Store
 
 import aiocoll
-from aiocoll._errors import name_ranks
-from aiocoll._os import processes
-from aiocoll._world import launchers
+from aiocoll._lowlevel import host_identity, launchers, name_ranks, new_context, subgroup
 
 _FIRST_OWN_TAG = 2**32  # torch's tags are C ints.
 
@@ -40,7 +39,7 @@ def join_at_store(store: Store, rank: int, size: int, timeout: timedelta) -> aio
     prefix = f"aiocoll/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
     attempt = (store.add(f"{prefix}/arrivals", 1) - 1) // size
     keys = [f"{prefix}/{attempt}/{member}" for member in range(size)]
-    store.set(keys[rank], json.dumps([processes.host_identity(), secrets.token_hex(16)]))
+    store.set(keys[rank], json.dumps([host_identity(), secrets.token_hex(16)]))
     try:
         store.wait(keys, timeout)
     except RuntimeError as error:
@@ -70,18 +69,17 @@ def join_subgroup(
     """
     digest = hashlib.blake2b(repr(list(members)).encode(), digest_size=7).digest()
     tag, seconds = _FIRST_OWN_TAG + int.from_bytes(digest), timeout.total_seconds()
-    own, numbers = np.array([secrets.randbits(62) + 2]), np.empty((len(members), 1), np.int64)
+    own, numbers = np.array([new_context()]), np.empty((len(members), 1), np.int64)
     sends = [world.send(own, member, tag, timeout=seconds) for member in members]
     receives = [
         world.recv(number, member, tag, timeout=seconds)
         for number, member in zip(numbers, members, strict=True)
     ]
+    exchange: aiocoll.Work[Any] = aiocoll.Work.all([*receives, *sends])
     try:
-        for work in (*receives, *sends):
-            work.wait()
+        exchange.wait()
     except BaseException as error:
-        for work in receives:
-            work.cancel()
+        exchange.cancel()
         error.add_note(f"This was in new_group({list(members)}), which every member must call.")
         raise
-    return world._subgroup(int(numbers[0, 0]), members)
+    return subgroup(world, int(numbers[0, 0]), members)

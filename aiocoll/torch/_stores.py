@@ -19,6 +19,7 @@ from torch.distributed.constants import default_pg_timeout
 from torch.distributed.rendezvous import _rendezvous_handlers
 
 import aiocoll
+from aiocoll._lowlevel import spans_hosts
 from aiocoll.torch._joining import own_launcher
 
 _Rendezvous = Iterator[tuple[Store, int, int]]
@@ -41,7 +42,7 @@ class _NoStore(Store):
 def _open_store(timeout: timedelta) -> Store:
     """On one host, a file that has lost its name: it needs no port, and leaves nothing behind."""
     with aiocoll.init(timeout=timeout.total_seconds(), sync_op=True) as world:
-        if len(set(world._runtime.network.hosts)) > 1:
+        if spans_hosts(world):
             return _NoStore()
         descriptor, path = tempfile.mkstemp(prefix="aiocoll-") if world.rank == 0 else (-1, "")
         try:

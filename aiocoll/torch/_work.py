@@ -3,8 +3,6 @@
 import atexit
 import contextlib
 import logging
-import os
-import time
 import weakref
 from collections.abc import Generator, Sequence
 from datetime import timedelta
@@ -15,6 +13,7 @@ from torch import Tensor
 from torch.futures import Future
 
 import aiocoll
+from aiocoll._lowlevel import follow, fork, is_over
 
 Part: TypeAlias = aiocoll.Work[Any]
 
@@ -34,18 +33,19 @@ class Work(dist.Work):
     def __init__(self, parts: list[Part], outputs: Sequence[Tensor]) -> None:
         dist.Work.__init__(self)
         self.parts, self._outputs = parts, list(outputs)
+        self.whole: Part = parts[0] if len(parts) == 1 else aiocoll.Work.all(parts)
 
-    def _conclude(self) -> None:
-        """Waits for the parts and takes their results, which is what consumes a message."""
-        for part in self.parts:
-            try:
-                if part.cancelled():  # torch's callers and futures expect no CancelledError.
-                    raise aiocoll.CommunicationError("an interrupted wait withdrew this receive")
-                part.wait()
-            except Exception as error:
-                if not part._is_over():  # From a signal handler.
-                    raise
-                self._error = self._error or error
+    def _conclude(self, seconds: float | None = None) -> None:
+        """Waits and takes the result, which is what consumes a message."""
+        try:
+            if self.whole.cancelled():  # torch's callers and futures expect no CancelledError.
+                raise aiocoll.CommunicationError("an interrupted wait withdrew this receive")
+            self.whole.wait(seconds)
+        except Exception as error:
+            if not is_over(self.whole):  # From a signal handler, or the wait's own timeout.
+                raise
+            # It may have succeeded just after the wait gave up.
+            self._error = error if self.whole.cancelled() else self.whole.exception()  # type: ignore[assignment]
         self._concluded = True
         if self.backlog is not None:
             self.backlog.discard(self)
@@ -59,26 +59,19 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = NO_TIMEOUT) -> bool:
         if timeout and not self._concluded:
-            deadline = time.monotonic() + timeout.total_seconds()
-            for part in self.parts:
-                try:
-                    part.wait(max(0.0, deadline - time.monotonic()))
-                except Exception:
-                    if not part._is_over():
-                        raise
+            self._conclude(timeout.total_seconds())
         self._outcome()
         return True
 
     def __await__(self) -> Generator[Any, None, list[Tensor]]:
         if not self._concluded:
-            for part in self.parts:
-                with contextlib.suppress(aiocoll.CommunicationError):  # `_outcome` raises it.
-                    yield from part.__await__()
+            with contextlib.suppress(aiocoll.CommunicationError):  # `_outcome` raises it.
+                yield from self.whole.__await__()
         return self._outcome()
 
     def is_completed(self) -> bool:
-        # `_is_over` first: `is_completed` would copy a large message, in case it had to go back.
-        if not self._concluded and all(p._is_over() or p.is_completed() for p in self.parts):
+        # `is_over` first: `is_completed` would copy a large message, in case it had to go back.
+        if not self._concluded and (is_over(self.whole) or self.whole.is_completed()):
             self._conclude()
         return self._concluded
 
@@ -98,7 +91,7 @@ class Work(dist.Work):
         self.wait()
 
     def _source_rank(self) -> int:
-        if (source := self.parts[0].source) is None:
+        if (source := self.whole.source) is None:
             raise RuntimeError("only a receive that has finished has a source rank")
         return source
 
@@ -110,16 +103,11 @@ class Work(dist.Work):
             over: Future[None] = Future()
             # C++ takes `set_exception` for a success. Only a callback that raises fails a future.
             self._future = over.then(lambda _over: self._outcome())
-            self._set_when_over(over)
+            if self.is_completed():
+                over.set_result(None)
+            else:  # `then` moves this off the service thread: callbacks may wait for other Works.
+                follow(self.whole.then(lambda _result: None), lambda: over.set_result(None))
         return self._future
-
-    def _set_when_over(self, over: Future[None]) -> None:
-        if self.is_completed():
-            over.set_result(None)
-            return
-        part = next((part for part in self.parts if not part._is_over()), self.parts[0])
-        # `then` moves this off the service thread: the future's callbacks may wait for others.
-        part.then(lambda _result: None)._follow(lambda: self._set_when_over(over))
 
 
 class Message(Work):
@@ -130,11 +118,11 @@ class Message(Work):
         self._seconds = seconds
 
     def wait(self, timeout: timedelta | None = NO_TIMEOUT) -> bool:
-        if not (timeout or self.parts[0]._is_over()):
+        if not (timeout or is_over(self.whole)):
             try:
-                self.parts[0].wait(self._seconds)
+                self.whole.wait(self._seconds)
             except aiocoll.OperationTimeout as error:
-                if self.parts[0].cancel():  # Or it would take the message of the next receive.
+                if self.whole.cancel():  # Or it would take the message of the next receive.
                     self._error, self._concluded = error, True
                 raise
         return super().wait(timeout)
@@ -158,7 +146,7 @@ class Backlog:
     def sweep(self) -> None:
         """Lets go of those that are over. On gloo too, a collective need not be waited for."""
         for work in list(self._works):
-            if all(part._is_over() for part in work.parts) and (error := work.exception()):
+            if is_over(work.whole) and (error := work.exception()):
                 _logger.warning("nobody has waited for a collective that failed: %s", error)
         self._limit = 2 * len(self._works) + _BACKLOG_SLACK
 
@@ -171,7 +159,7 @@ class Backlog:
 
 
 _backlogs: weakref.WeakSet[Backlog] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_backlogs.clear)
+fork.in_child(_backlogs.clear)
 
 
 @atexit.register

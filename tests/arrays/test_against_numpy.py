@@ -201,7 +201,9 @@ async def check(world, case):
 async def check_all(world, all_cases):
     for case in all_cases:
         try:  # On one host the order is NumPy's. Across hosts, each host's ranks combine first.
-            await check(world, replace(case, in_any_order=world._topology.hosts is not None))
+            await check(
+                world, replace(case, in_any_order=world._planner.topology.hosts is not None)
+            )
         except Exception as error:
             error.add_note(repr(case))
             raise

@@ -35,7 +35,7 @@ async def test_the_bits_depend_on_neither_timing_nor_rank(world):
         runs = np.array([await world.all_reduce(x.copy()) for _ in range(5)])
         everyones = await world.all_gather(runs)
         # Across hosts, the size decides how the terms are grouped.
-        assert (everyones == (1 if world._topology.hosts is None else runs[0])).all()
+        assert (everyones == (1 if world._planner.topology.hosts is None else runs[0])).all()
 
 
 @pytest.mark.ranks(3)

@@ -266,8 +266,8 @@ def take_launch_for_end(monkeypatch):
 
 def drop_arrays_at_launch(monkeypatch):
     def watch(self, stream, event, keep):
-        ending = aiocoll._core.promises.Ending()
-        ending.end()
+        ending = aiocoll._core.native.Future()
+        ending.finish()
         return ending
 
     monkeypatch.setattr(Watcher, "watch", watch)

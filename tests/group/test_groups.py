@@ -56,7 +56,7 @@ async def test_each_init_gives_an_independent_world(world):
         first, second = (world, other)[:: 1 if world.rank else -1]
         works = [first.all_reduce(1 + (first is world)), second.all_reduce(1 + (second is world))]
         assert sorted([await work for work in works]) == [2, 4]
-        assert stream.all_reduce(np.ones(1))._group is world
+        assert aiocoll._core.native.future_of(stream.all_reduce(np.ones(1))).group is world
 
 
 @pytest.mark.mpi

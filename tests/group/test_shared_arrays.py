@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 from support.plugin_suites import eventually
 
 import aiocoll
-from aiocoll._group import shared
+from aiocoll._world import shared_memory
 from aiocoll.testing import conformance, local_groups
 
 
@@ -76,7 +76,7 @@ def test_no_data_passes_through_the_rings():
 
 def test_memory_and_files_are_given_back():
     with local_groups(3) as groups:
-        shared.tidy()
+        shared_memory.tidy()
         mapped, files = mapped_arrays(), open_files()
         kept = [
             [work.result() for work in [group.empty(group.rank, "uint8") for group in groups]]
@@ -92,7 +92,7 @@ def test_memory_and_files_are_given_back():
 @pytest.mark.ranks(2)
 async def test_where_peers_cannot_map_it_it_is_an_ordinary_array(world, monkeypatch):
     if world.rank == 0:
-        monkeypatch.setattr(shared, "_join", lambda *_, local_rank: None)
+        monkeypatch.setattr(shared_memory, "join", lambda *_, local_rank: None)
     x = await world.empty(100_000, int)
     x.fill(1)
     assert (await world.all_reduce(x) == 2).all()

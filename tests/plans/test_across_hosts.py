@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from aiocoll._plans import multi_host, slots
+from aiocoll._optypes import OP_TYPES
+from aiocoll._plans import multi_host
 from aiocoll._plans.multi_host import Size
-from aiocoll._plans.select import Topology, phases_for
+from aiocoll._plans.select import phases_for
+from aiocoll._plans.steps import Topology
 from aiocoll.testing import local_groups
 
 SMALL_THRESHOLDS = "chunk_bytes=2048,frame_bytes=2048,inline_bytes=1024"
@@ -65,7 +67,7 @@ def test_every_collective_at_every_size(groups):
 @pytest.mark.parametrize("dtype", ["uint8", ">i4", [("a", "u1"), ("b", ">f8")]], ids=str)
 def test_uneven_parts_on_both_sides_of_a_slots_room(groups, dtype):
     size, random = len(groups), np.random.default_rng(0)
-    lengths = random.choice([0, 1, 27, 28, 61, 62, 246, 247, 5000], (size, size))
+    lengths = random.choice([0, 1, 28, 29, 64, 65, 256, 257, 5000], (size, size))
     table = [[random.integers(99, size=2 * n).astype(dtype)[::2] for n in row] for row in lengths]
     results = on_all(groups, lambda group, rank: group.all_to_all_v(table[rank]))
     for target, arrived in enumerate(results):
@@ -75,8 +77,11 @@ def test_uneven_parts_on_both_sides_of_a_slots_room(groups, dtype):
 
 
 def test_small_uneven_parts_take_few_messages():
-    steps = [step for phase in slots.phases(5, 128) for step in phase]
-    sends = [step for step in steps if step.outputs[0].peer >= 0]
+    phases = phases_for(
+        OP_TYPES["all_to_all_v"], Topology(5, 128, tuple(range(128))), 0, Size.SMALL
+    )
+    steps = [step for phase in phases for step in phase]
+    sends = [step for step in steps if step.outputs and step.outputs[0].peer >= 0]
     assert sum(step.guard[1] < 0 for step in sends) == 7
 
 
@@ -127,7 +132,7 @@ def test_the_bits_do_not_depend_on_what_else_is_in_flight(groups):
 def streams(verb, hosts, size):
     """For each stream: the sender, the receiver, and its share of the step's array."""
     for rank in range(len(hosts)):
-        for phase in phases_for(verb, Topology(rank, len(hosts), hosts), 0, size):
+        for phase in phases_for(OP_TYPES[verb], Topology(rank, len(hosts), hosts), 0, size):
             for step in phase:
                 piece = next(port for port in (*step.inputs, *step.outputs) if port.peer < 0)
                 for port in step.outputs:

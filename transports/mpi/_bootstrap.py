@@ -39,6 +39,11 @@ def is_running() -> bool:
     return bool(mpi.Is_initialized() and not mpi.Is_finalized())
 
 
+def abandoned_collectives() -> int:
+    """After one, this rank is out of step with those that never called it."""
+    return len(_unfinished)
+
+
 def library_name() -> str:
     from mpi4py import MPI
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from aiocoll._core.promises import Latch
+from aiocoll._core.native import Future
 from aiocoll._cuda import seam
 from aiocoll._cuda.seam import Stream
 from aiocoll._device.communicators import Breakdown, Communicator
@@ -33,7 +33,7 @@ class NcclCommunicator(Communicator):
         self.handle: Any = None
         # Of its last operation that has no event. NCCL runs the earlier ones before it.
         self.untracked_stream: Stream | None = None
-        self._aborted = Latch()
+        self._aborted = Future()
         self._lock = threading.Lock()
 
     @property
@@ -78,13 +78,13 @@ class NcclCommunicator(Communicator):
                         self._side.gpu.adopt_thread()
                     handle.abort()
             finally:
-                self._aborted.open()
+                self._aborted.finish()
 
         try:
             threading.Thread(target=abort, name="aiocoll abort", daemon=True).start()
         except RuntimeError:  # The interpreter is ending. Collecting it would call destroy.
             _kept_for_good.append(handle)
-            self._aborted.open()
+            self._aborted.finish()
 
     async def wait_for_untracked(self) -> None:
         """At the close. Nobody may ever ask how these operations ended, so a failure is logged."""
@@ -107,11 +107,11 @@ class NcclCommunicator(Communicator):
             return
         side, deadline = self._side, time.monotonic() + self._side.timeout
         end = side.station.watcher.watch(stream, side.gpu.record(stream), stream)
-        while self.breakdown is None and not end.over.is_open:
+        while self.breakdown is None and not end.is_done:
             if time.monotonic() > deadline:
                 self.break_down(Breakdown("timeout"))
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(end.over, _POLL_SECONDS)
+                await asyncio.wait_for(end, _POLL_SECONDS)
         if end.error is not None:
             raise end.error
 

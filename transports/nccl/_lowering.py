@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiocoll._arrays import dtypes
-from aiocoll._arrays.dtypes import Array, Dtype
+from aiocoll._arrays import Descriptor, dtypes
+from aiocoll._arrays.dtypes import Dtype
 from aiocoll._cuda import seam
 from aiocoll._cuda.packing import Scratch
 from aiocoll._device.transfers import Even
@@ -122,7 +122,7 @@ class Lowering:
             scratch.unpack(target, out.pointer)
 
     def uneven(
-        self, sources: Mapping[int, Array], targets: Mapping[int, Array], copy: bool
+        self, sources: Mapping[int, Descriptor], targets: Mapping[int, Descriptor], copy: bool
     ) -> None:
         """`copy` if a source and a target overlap."""
         scratch, packed = self._scratch, dict[int, Span]()  # One array may go to many.

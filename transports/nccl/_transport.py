@@ -7,15 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiocoll._core.native import DeviceCall
-from aiocoll._cuda import arrays as shadows
-from aiocoll._cuda import choice, seam
+from aiocoll._cuda import arrays, choice, seam
 from aiocoll._cuda.packing import Scratch
 from aiocoll._cuda.seam import Stream
 from aiocoll._device.communicators import Breakdown
 from aiocoll._device.conductor import Place
 from aiocoll._device.operation import Operation
 from aiocoll._device.transfers import Even, Uneven
-from aiocoll._device.work import DeviceWork
 
 from ._communicator import NcclCommunicator
 from ._lowering import Lowering
@@ -68,7 +66,7 @@ class Nccl:
 
     # Collectives.
 
-    def _hand_over(self, call: DeviceCall) -> "DeviceWork[Any]":
+    def _hand_over(self, call: DeviceCall) -> Operation:
         side, unchecked = self._side, self._unchecked if call.name is None else None
         if call.owner is not None:  # Off the root, a scatter_v may yet bring a host array.
             self.check()
@@ -197,10 +195,10 @@ class Nccl:
                 scratch.unpack(target, room)
 
         def launch_receive() -> None:
-            if arrival.taker is not None and arrival.taker.take():
+            if arrival.taker is not None and arrival.taker.take_message():
                 receive(arrival.taker, arrival.taker.call.target)
             else:
-                arrival.buffer = shadows.new_bytes(side.gpu, arrival.stream, nbytes)
+                arrival.buffer = arrays.new_bytes(side.gpu, arrival.stream, nbytes)
                 receive(arrival, arrival.buffer)
 
         with self._propose(arrival) as slot:

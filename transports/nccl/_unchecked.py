@@ -7,12 +7,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from aiocoll._core.native import DeviceCall, DirectLaunches, address_of
+from aiocoll._core.native import DeviceCall, DirectLaunches
 from aiocoll._cuda.packing import Scratch
 from aiocoll._device.communicators import Breakdown
-from aiocoll._device.operation import Operation
+from aiocoll._device.operation import Launched, Operation
 from aiocoll._device.transfers import Even
-from aiocoll._device.work import DeviceWork, LaunchedWork, PendingWork
 
 from ._communicator import NcclCommunicator
 from ._lowering import Lowering, native_call, overlaps_wrongly
@@ -33,9 +32,9 @@ class Unchecked(DirectLaunches):
         side: "DeviceSide",
         communicator: NcclCommunicator,
         backlog: Backlog,
-        hand_over: Callable[[DeviceCall], "DeviceWork[Any]"],
+        hand_over: Callable[[DeviceCall], Operation],
     ) -> None:
-        super().__init__(communicator, backlog, side.station.launcher.lock, side.gpu, LaunchedWork)
+        super().__init__(communicator, backlog, side.station.launcher.lock, side.gpu, Launched)
         self._side, self._gpu, self._hand_over = side, side.gpu, hand_over
         self._totals: dict[int, int] = {}  # Of the members that have closed.
         self._in_graphs: list[object] = []  # Temporaries, which each replay uses again.
@@ -45,12 +44,13 @@ class Unchecked(DirectLaunches):
     def _overlaps_wrongly(self, call: DeviceCall) -> bool:
         x, out = call.source, call.target
         assert x is not None and out is not None
-        places = address_of(x), address_of(out), x.nbytes, out.nbytes
-        return overlaps_wrongly(call.op_type, self._side.rank, *places)
+        places = x.address, out.address, x.nbytes, out.nbytes
+        return overlaps_wrongly(call.op_type.name, self._side.rank, *places)
 
-    def _fail(self, work: "LaunchedWork[Any]", error: Exception) -> "DeviceWork[Any]":
-        work._ending.fail(error)
-        return PendingWork(work._ending)
+    def _fail(self, launched: Launched, error: Exception) -> Operation:
+        launched.fail(error)
+        launched.may_be_unlaunched = True  # So that the call raises.
+        return launched
 
     def _lower(self, call: DeviceCall, comm: Any) -> None:
         side, stream = self._side, call.stream

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 
 from aiocoll import _tuning
 from aiocoll._errors import CommunicationError
-from aiocoll._os import memory_files, sockets
+from aiocoll._os import fork, memory_files, sockets
 from aiocoll._tuning import KIB
 from aiocoll.contract import Bootstrap, NativeLink
 
@@ -42,7 +42,7 @@ def _lifeline_pipe(_pid: int) -> int:
         while unclosed:
             os.close(unclosed.pop())
 
-    os.register_at_fork(after_in_child=close_in_child)
+    fork.in_child(close_in_child)
     return readable
 
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from aiocoll._cli.status.reading import WORLD_CONTEXT, Job, Operation, Rank, Stage, State
-from aiocoll._optypes import RECEIVES, SENDS
+from aiocoll._cli.status.reading import Job, Operation, Rank, Stage, State
+from aiocoll._faults.members import WORLD_CONTEXT
+from aiocoll._optypes import Kind
 
 # Nanoseconds. A younger operation is part of a job's ordinary running, and blames nobody.
 _LONG_WAIT = 250_000_000
@@ -48,7 +49,7 @@ class _Calls:
             self.latest[context] = max(self.latest[context], operation.number or 0)
         self.open = Counter((op.context, op.key) for op in rank.unfinished if not op.is_message)
         self.messages = {
-            (op.context, op.key, op.op_type in SENDS, op.peer)
+            (op.context, op.key, op.op_type.kind is Kind.SEND, op.peer)
             for op in rank.unfinished
             if op.is_message
         }
@@ -56,9 +57,9 @@ class _Calls:
     def answer(self, operation: Operation, caller: int, use: int) -> bool:
         """Whether it has made the call that `operation`, of group rank `caller`, needs."""
         context, key = operation.context, operation.key
-        if operation.op_type in RECEIVES:
+        if operation.op_type.kind is Kind.RECEIVE:
             return (context, key, True, caller) in self.messages
-        if operation.op_type in SENDS:
+        if operation.op_type.kind is Kind.SEND:
             return any((context, key, False, peer) in self.messages for peer in (caller, None))
         if operation.number is not None:
             return self.latest[context] >= operation.number
@@ -91,8 +92,8 @@ class _Waits:
         members = [member for member in range(group.size) if member != group.rank]
         if operation.is_message and operation.peer is not None:
             members = [operation.peer]
-        wait.needs_one = operation.op_type in RECEIVES and operation.peer is None
-        gone_is_excused = wait.needs_one or operation.op_type == "shrink"
+        wait.needs_one = operation.op_type.kind is Kind.RECEIVE and operation.peer is None
+        gone_is_excused = wait.needs_one or operation.op_type.name == "shrink"
 
         certain, possible, unplaced = [], [], []
         for member in members:

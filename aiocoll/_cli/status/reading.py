@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 
 from aiocoll._arrays import dtypes
 from aiocoll._cli.text import plain
-from aiocoll._optypes import MAX_TAG, NAMED_KEY, OP_TYPES, RECEIVES, SENDS, Outcome
+from aiocoll._core.call import Outcome
+from aiocoll._optypes import MAX_TAG, NAMED_KEY, OP_TYPE_LIST, Kind, OpType
 from aiocoll._world import history
 
 # These two mirror Record and OpState in engine.h.
 RECORD = struct.Struct("=4Q2qi4B48s")
 Stage = enum.IntEnum("Stage", "PENDING MATCHED DIAGNOSING FINISHED", start=0)
 
-WORLD_CONTEXT = 1
 _LINK_TARGET = f"/memfd:{history.FILE_NAME} (deleted)"
 _NAME_BYTES = 48
 _LARGEST_FILE = 64 * 2**20
@@ -42,7 +42,7 @@ class Operation(NamedTuple):
     serial: int
     context: int
     key: int
-    op_type: str
+    op_type: OpType
     subject: str | None
     peer: int | None  # Within the group.
     name: str | None
@@ -52,7 +52,7 @@ class Operation(NamedTuple):
 
     @property
     def is_message(self) -> bool:
-        return self.op_type in SENDS or self.op_type in RECEIVES
+        return self.op_type.is_message
 
     @property
     def number(self) -> int | None:
@@ -62,14 +62,13 @@ class Operation(NamedTuple):
     @property
     def text(self) -> str:
         arguments = [self.subject] if self.subject else []
-        if self.peer is not None or self.op_type in RECEIVES:
-            role = "dst" if self.op_type.startswith(("send", "reduce", "gather")) else "src"
-            arguments.append(f"{role}={'ANY' if self.peer is None else self.peer}")
+        if self.peer is not None or self.op_type.kind is Kind.RECEIVE:
+            arguments.append(f"{self.op_type.root}={'ANY' if self.peer is None else self.peer}")
         if self.is_message and self.key & MAX_TAG:
             arguments.append(f"tag={self.key & MAX_TAG}")
         if self.name is not None:
             arguments.append(f"name='{self.name}'")
-        return f"{self.op_type}({', '.join(arguments)})"
+        return f"{self.op_type.name}({', '.join(arguments)})"
 
 
 class Membership(NamedTuple):
@@ -111,7 +110,7 @@ def _decode_record(fields: tuple[Any, ...], now: int) -> Operation | None:
     serial, context, key, dtype, count, started, peer, op_type, outcome, stage, length, name = (
         fields
     )
-    in_range = op_type < len(OP_TYPES) and outcome < len(Outcome) and stage < len(Stage)
+    in_range = op_type < len(OP_TYPE_LIST) and outcome < len(Outcome) and stage < len(Stage)
     if not (serial and in_range and length <= _NAME_BYTES and count >= 0 and peer >= -1):
         return None
     subject = label = None
@@ -125,7 +124,7 @@ def _decode_record(fields: tuple[Any, ...], now: int) -> Operation | None:
         serial,
         context,
         key,
-        OP_TYPES[op_type],
+        OP_TYPE_LIST[op_type],
         subject,
         None if peer < 0 else peer,
         label,

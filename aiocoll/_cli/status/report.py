@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiocoll._cli.status.blame import Findings, Holder, Wait
-from aiocoll._cli.status.reading import WORLD_CONTEXT, Job, Operation, Rank, Stage, State
+from aiocoll._cli.status.reading import Job, Operation, Rank, Stage, State
 from aiocoll._cli.text import counted, duration
 from aiocoll._errors import name_ranks
+from aiocoll._faults.members import WORLD_CONTEXT
 
 FORMAT_VERSION = 1
 _WAITS_SHOWN = 5
@@ -99,7 +100,7 @@ def job_lines(job: Job, findings: Findings, recent: int) -> Iterator[str]:
 def job_document(job: Job, findings: Findings, recent: int) -> dict[str, Any]:
     def described(rank: Rank, operation: Operation) -> dict[str, Any]:
         return {
-            "verb": operation.op_type,
+            "verb": operation.op_type.name,
             "call": operation.text,
             "group": _group_label(rank, operation),
             "number": operation.number,

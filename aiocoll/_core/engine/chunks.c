@@ -160,7 +160,7 @@ static void send_output(Engine *engine, const Chunk *chunk, int output)
     PortState *stream = &chunk->streams[output];
     Header header = {.kind = FRAME_CHUNK, .flags = stream->flags,
                      .channel = chunk->ports[output].index, .context = op->context->node.key,
-                     .key = op->key, .digest = chunk->state->bytes, .clock = op->clock};
+                     .key = op->key, .clock = op->clock};
     if (stream->flags & CHUNK_LENT) {
         const Loan *loan = &chunk->run->loans[chunk->ports[chunk->state->lent].index];
         Reference reference = loan_refer(loan, address_at(chunk, chunk->state->lent));

@@ -28,6 +28,9 @@ typedef struct {
     int32_t peer, index, part, span, parts, flags;
 } Port;
 
+/* What a step with no ports does, in an uneven collective. */
+typedef enum { ACTION_NONE, ACTION_CHECK_LABELS, ACTION_SIZE_OUTPUTS } Action;
+
 /* Folds its inputs, in order, into each of its outputs, one chunk at a time. */
 typedef struct {
     int32_t first_port, input_count, output_count;
@@ -35,17 +38,16 @@ typedef struct {
     int32_t trails;       /* it overwrites what the step before it sends, so stays behind that */
     int32_t begins_phase; /* it and all later steps wait until all earlier ones have finished */
     int32_t guard_view, guard_offset; /* skip it if that byte is 0; the offset is -1 if none */
+    int32_t action;
 } Step;
 
 /* How to finish from the payloads of the handshake, when they are small. */
 typedef struct {
-    int32_t possible;
     int32_t root;        /* the only rank that contributes view 0, or ANY_RANK for all */
     int32_t first, last; /* the contributions that this rank uses; none if first > last */
     int32_t part;        /* the piece of each that it uses */
     int32_t reduces;     /* fold them, or else join them */
     int32_t output;      /* the view that takes the result */
-    int32_t packets;     /* their sizes differ, and each has its own view, from `output` on */
 } Inlining;
 
 typedef struct {
@@ -54,6 +56,32 @@ typedef struct {
     int32_t step_count, port_count;
     Step steps[]; /* followed by the ports */
 } Plan;
+
+/* ---- Uneven collectives ---- */
+
+#define NO_ROWS (-1) /* of an array with no axes */
+#define NO_MISFIT (-1)
+#define SLOT_BYTES 288
+enum { SLOTS_SENT, SLOTS_RECEIVED, VERDICT, FIRST_PART }; /* views */
+
+/* What a receiver must know of a part before it takes it. */
+typedef struct {
+    bool follows;       /* in a slot: the part is too large, and travels by itself */
+    bool is_total;      /* expected: the parts fill one array, which this describes */
+    int32_t note_bytes; /* after the elements; they describe an array that has yet to be made */
+    int64_t bytes, rows;
+    uint64_t form; /* a digest of the dtype and of one row's shape */
+} Label;
+
+typedef struct {
+    int source; /* the only rank that sends, or ANY_RANK for all */
+    bool deals; /* a sender has a part for each rank; or else one for all */
+    int sent_count, received_count, expected_count;
+    View *parts;
+    View *outputs; /* one for each part received, and then the array that they fill, if any */
+    Label *sent, *expected, *received;
+    int misfit; /* the received part that is not as expected; their count if only the total is not */
+} Uneven;
 
 /* ---- Operations ---- */
 
@@ -103,6 +131,7 @@ typedef struct Op {
     View *views;
     int view_count;
     const Plan *plan; /* NULL: the call was refused, and only takes its turn */
+    Uneven *uneven;   /* or NULL. The binding frees it, and with it the views */
     Element element;
     Reduction reduction;
     int op_type;
@@ -118,6 +147,7 @@ typedef struct Op {
     uint64_t clock; /* logical time; the same on all members after the handshake */
     uint64_t found_dtype; /* of the message that a receive refused */
     int64_t found_bytes;
+    uint64_t finish_order;
     bool was_matched;
     int64_t matched_at, finished_at; /* only while tracing */
     int turn;                        /* uses of its name that were ahead when it failed */
@@ -152,6 +182,20 @@ typedef struct Op {
 
 Op *op_new(OpKind, Context *, int64_t started);
 void op_release(Op *);
+/* Gives the op its views, all empty. The caller fills in the parts, outputs and labels. */
+Uneven *uneven_new(Op *, int sent_count, int received_count, int expected_count);
+
+/* Of all engines in the process, and of what Python finishes. They let a wait for several
+   operations tell which finished first, and skip the search for a failure while there is none. */
+extern _Atomic uint64_t finish_count, failure_count;
+
+static inline uint64_t count_finish(void)
+{
+    return atomic_fetch_add_explicit(&finish_count, 1, memory_order_relaxed) + 1;
+}
+
+static inline void count_failure(void) { failure_count++; } /* once the failure can be seen */
+static inline uint64_t failures_so_far(void) { return failure_count; }
 
 static inline OpState op_state(const Op *op)
 {
@@ -198,8 +242,8 @@ bool engine_drive(Engine *, Op *, int64_t patience, int64_t until);
 /* Tells the progress thread that no caller is about to drive. `caller_sleeps` asks it to share its
    core generously, which would starve it beside a caller that computes. */
 void engine_hand_off(Engine *, bool caller_sleeps);
-/* False, and nothing will be posted, if the op is finished. */
-bool engine_watch(Engine *, Op *, Mailbox *, uint64_t watch_id, bool when_matched);
+/* Does nothing if the op is finished. */
+void engine_watch(Engine *, Op *, Mailbox *, uint64_t watch_id, bool when_matched);
 void engine_unwatch(Engine *, Op *, uint64_t watch_id);
 
 /* Lets a send go on from a copy of its array. It fails if there is no memory for one. */
@@ -207,7 +251,8 @@ void engine_detach(Engine *, Op *);
 
 /* Receives. A finished one keeps its message until it is consumed or withdrawn. */
 bool engine_withdraw(Engine *, Op *);
-bool engine_consume(Engine *, Op *); /* false: no memory for an unsized view */
+/* Fills an unsized view from the message, which goes if `consumes`. False: there is no memory. */
+bool engine_read(Engine *, Op *, bool consumes);
 /* Saves a finished receive's message from its array, which is about to be reused. */
 bool engine_preserve(Engine *, Op *);
 /* The user has seen this receive's error. If it told of a failed rank, later ones need not. */

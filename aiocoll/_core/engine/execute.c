@@ -21,6 +21,27 @@ static inline bool is_on_loan(const Run *run, const Port *ports, int port)
            && run->loans[ports[port].index].region;
 }
 
+/* Finds the step's place in its local views. An uneven collective sizes those as it goes. */
+static void measure_step(Op *op, int index)
+{
+    Run *run = op->collective.run;
+    const Step *step = &op->plan->steps[index];
+    const Port *ports = ports_of(op->plan) + step->first_port;
+    PortState *streams = run->ports + step->first_port;
+    StepState *state = &run->steps[index];
+    *state = (StepState){.source = -1, .target = -1, .lent = -1};
+    for (int i = 0; i < step->input_count + step->output_count; i++) {
+        if (ports[i].peer != LOCAL)
+            continue;
+        const View *view = view_at(op, ports[i].index);
+        streams[i].offset = piece_start(view, ports[i].part, ports[i].parts);
+        int64_t end = piece_start(view, ports[i].part + ports[i].span, ports[i].parts);
+        if (state->source < 0)
+            state->bytes = end - streams[i].offset;
+        *(i < step->input_count ? &state->source : &state->target) = i;
+    }
+}
+
 static void start_step(Engine *engine, Op *op, int index)
 {
     Run *run = op->collective.run;
@@ -29,19 +50,11 @@ static void start_step(Engine *engine, Op *op, int index)
     PortState *streams = run->ports + step->first_port;
     StepState *state = &run->steps[index];
     int port_count = step->input_count + step->output_count;
-    *state = (StepState){.source = -1, .target = -1, .lent = -1};
     for (int i = 0; i < port_count; i++) {
         streams[i] = (PortState){0};
         list_init(&streams[i].arrived);
-        if (ports[i].peer != LOCAL)
-            continue;
-        const View *view = view_at(op, ports[i].index);
-        streams[i].offset = piece_start(view, ports[i].part, ports[i].parts);
-        int64_t end = piece_start(view, ports[i].part + ports[i].span, ports[i].parts);
-        if (state->source < 0)
-            state->bytes = view->unsized ? -1 : end - streams[i].offset;
-        *(i < step->input_count ? &state->source : &state->target) = i;
     }
+    measure_step(op, index);
 
     if (index + 1 < op->plan->step_count && step[1].trails)
         return;
@@ -58,6 +71,8 @@ static void start_step(Engine *engine, Op *op, int index)
 void run_start(Engine *engine, Op *op)
 {
     const Plan *plan = op->plan;
+    if (op->uneven)
+        slots_fill(op);
     Run *run = op->collective.run = allocate(sizeof(Run) + plan->port_count * sizeof(PortState)
                                              + plan->step_count * sizeof(StepState));
     run->steps = (StepState *)&run->ports[plan->port_count];
@@ -179,6 +194,21 @@ static bool is_skipped(const Op *op, const Step *step)
     return !guard;
 }
 
+static Progress act(Engine *engine, Op *op, int index)
+{
+    Action action = op->plan->steps[index].action;
+    Outcome outcome = slots_act(op, action);
+    if (outcome == OUTCOME_NO_MEMORY)
+        return fail(engine, op, outcome, op->context->rank);
+    if (outcome != OUTCOME_SUCCESS) {
+        collective_complete(engine, op, outcome);
+        return STEP_FAILED;
+    }
+    for (int i = index + 1; action == ACTION_SIZE_OUTPUTS && i < op->plan->step_count; i++)
+        measure_step(op, i);
+    return finish_step(engine, op, index);
+}
+
 static Progress advance_step(Engine *engine, Op *op, int index)
 {
     Context *context = op->context;
@@ -187,6 +217,8 @@ static Progress advance_step(Engine *engine, Op *op, int index)
     StepState *state = &run->steps[index];
     const Port *ports = ports_of(op->plan) + step->first_port;
     PortState *streams = run->ports + step->first_port;
+    if (step->action)
+        return act(engine, op, index);
     if (state->chunks ? state->done == state->bytes : is_skipped(op, step))
         return finish_step(engine, op, index);
 
@@ -203,11 +235,6 @@ static Progress advance_step(Engine *engine, Op *op, int index)
     if (waits)
         return STEP_WAITS;
 
-    if (state->bytes < 0) {
-        state->bytes = next_chunk(&streams[0])->header.digest;
-        if (!view_allocate(view_at(op, ports[state->target].index), state->bytes))
-            return fail(engine, op, OUTCOME_NO_MEMORY, context->rank);
-    }
     int64_t bytes = smaller(state->bytes - state->done, run->chunk_bytes);
     if (!chunk_move(engine, op, index, bytes))
         return STEP_WAITS;
@@ -238,7 +265,7 @@ void run_advance(Engine *engine, Op *op)
         run->first_unfinished += i == run->first_unfinished && run->steps[i].finished;
     }
     if (run->first_unfinished == plan->step_count)
-        collective_complete(engine, op);
+        collective_complete(engine, op, OUTCOME_SUCCESS);
     else if (moved)
         op_schedule(engine, op);
 }

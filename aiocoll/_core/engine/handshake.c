@@ -41,7 +41,10 @@ static inline int distance_of(const Context *context, int peer)
     return wrapped(context, context->member_of[peer] - context->rank);
 }
 
-static inline bool carries_payload(const Op *op) { return op->collective.flags == 0; }
+static inline bool carries_payload(const Op *op)
+{
+    return !(op->collective.flags & ~HANDSHAKE_EXPECTS);
+}
 
 static Header header_for(const Op *op, FrameKind kind)
 {
@@ -153,7 +156,7 @@ static void hear(Engine *engine, Op *op, ReceivedFrame *frame, bool was_waiting)
 
     if (header->clock > op->clock)
         op->clock = header->clock;
-    op->collective.flags |= header->flags & (HANDSHAKE_DISAGREE | HANDSHAKE_NO_PAYLOAD);
+    op->collective.flags |= header->flags & ~HANDSHAKE_ABANDONED;
     if (header->digest != op->digest)
         op->collective.flags |= HANDSHAKE_DISAGREE;
     if (header->flags & HANDSHAKE_ABANDONED && !op->collective.tombstone) {
@@ -217,8 +220,8 @@ static void reach_verdict(Engine *engine, Op *op)
         end_turn(engine, op, OUTCOME_MISMATCH, ANY_RANK);
     } else if (carries_payload(op)) {
         op_matched(engine, op);
-        inline_finish(engine, op);
-        end_turn(engine, op, OUTCOME_SUCCESS, ANY_RANK);
+        Outcome outcome = inline_finish(engine, op);
+        end_turn(engine, op, outcome, outcome == OUTCOME_NO_MEMORY ? op->context->rank : ANY_RANK);
     } else {
         op_matched(engine, op);
         release_inline_budget(engine, op);
@@ -241,6 +244,8 @@ static void begin_turn(Engine *engine, Op *op)
     } else if (!op->plan) {
         op->collective.flags |= HANDSHAKE_DISAGREE;
     } else {
+        if (op->uneven && op->uneven->expected_count)
+            op->collective.flags |= HANDSHAKE_EXPECTS;
         int64_t bytes = inline_total(engine, op);
         if (bytes >= 0 && engine->inline_bytes + bytes <= INLINE_BUDGET(engine)) {
             op->collective.inline_bytes = bytes;
@@ -356,10 +361,10 @@ void collective_abandon(Engine *engine, Op *op, Outcome outcome, int culprit)
         advance_turns(engine, entry);
 }
 
-void collective_complete(Engine *engine, Op *op)
+void collective_complete(Engine *engine, Op *op, Outcome outcome)
 {
     Entry *entry = op->entry;
-    end_turn(engine, op, OUTCOME_SUCCESS, ANY_RANK);
+    end_turn(engine, op, outcome, ANY_RANK);
     advance_turns(engine, entry);
 }
 

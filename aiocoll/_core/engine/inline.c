@@ -1,40 +1,31 @@
 /* Inline payloads, which are small enough to travel with the handshake, and finishing from them.
 
-   A rank's contribution is its view 0. A packet, whose size only its sender knows, has its length
-   before it. A handshake carries the contributions of consecutive ranks. */
+   A rank's contribution is its view 0 or, in an uneven collective, its bundle. A handshake carries
+   the contributions of consecutive ranks. */
 #include "run.h"
-
-typedef uint32_t Length;
 
 static inline bool contributes(const Op *op, int member)
 {
     return op->plan->inlining.root == ANY_RANK || op->plan->inlining.root == member;
 }
 
-static inline int64_t view_bytes(const Op *op) { return op->view_count ? op->views[0].bytes : 0; }
-
 /* The size of this member's contribution, which is at `at`, or NULL for this rank's own. */
 static inline int64_t size_at(const Op *op, int member, const char *at)
 {
     if (!contributes(op, member))
         return 0;
-    if (!op->plan->inlining.packets)
-        return view_bytes(op);
-    Length length = view_bytes(op);
-    if (at)
-        memcpy(&length, at, sizeof length);
-    return sizeof length + length;
+    return op->uneven ? bundle_bytes(op, at) : op->views->bytes;
 }
 
 int64_t inline_total(const Engine *engine, const Op *op)
 {
-    const Inlining *inlining = &op->plan->inlining;
-    int64_t limit = engine->settings.inline_bytes;
-    int64_t ranks = inlining->root == ANY_RANK ? op->context->size : 1;
-    if (inlining->packets) /* in a large group the alternative is a message for each host */
-        ranks = smaller(ranks, 64);
-    int64_t total = view_bytes(op) > limit ? NEVER : ranks * view_bytes(op);
-    return inlining->possible && total <= limit ? total : -1;
+    int64_t limit = engine->settings.inline_bytes, own = op->views->bytes;
+    int64_t ranks = op->plan->inlining.root == ANY_RANK ? op->context->size : 1;
+    if (op->uneven) { /* a large group gets more room: its plan has a message for each host */
+        ranks = op->uneven->source == ANY_RANK ? smaller(ranks, 64) : 1;
+        own = bundle_bytes(op, NULL);
+    }
+    return own <= limit && ranks * own <= limit ? ranks * own : -1;
 }
 
 /* Finds the contributions of the `ranks - 1` ranks above this one, and gives their bytes. */
@@ -67,12 +58,10 @@ int64_t inline_bytes(Engine *engine, const Op *op, int ranks)
 void inline_write(const Op *op, char *to, int64_t bytes)
 {
     int64_t written = size_at(op, op->context->rank, NULL);
-    if (written) {
-        Length length = view_bytes(op);
-        if (op->plan->inlining.packets)
-            memcpy(to, &length, sizeof length);
-        view_read(op->views, 0, length, to + written - length);
-    }
+    if (written && op->uneven)
+        bundle_write(op, to);
+    else
+        view_read(op->views, 0, written, to);
     for (const List *node = op->collective.handshakes.next; written < bytes; node = node->next) {
         const ReceivedFrame *frame = CONTAINER(node, ReceivedFrame, in_queue);
         int64_t length = smaller(frame->bytes, bytes - written);
@@ -81,33 +70,9 @@ void inline_write(const Op *op, char *to, int64_t bytes)
     }
 }
 
-/* Each packet has a view of its own. */
-static void finish_packets(Engine *engine, Op *op, const char **contributions)
+static void finish_dense(Engine *engine, Op *op, const char **contributions)
 {
     const Inlining *inlining = &op->plan->inlining;
-    for (int member = inlining->first; member <= inlining->last; member++) {
-        View *view = &op->views[inlining->output + member - inlining->first];
-        if (member == op->context->rank) {
-            view_read(op->views, 0, view->bytes, view->data);
-            continue;
-        }
-        view->bytes = size_at(op, member, contributions[member]) - sizeof(Length);
-        view->data = must_have(allocate_payload(view->bytes));
-        view_write(view, 0, view->bytes, contributions[member] + sizeof(Length));
-    }
-}
-
-void inline_finish(Engine *engine, Op *op)
-{
-    const Inlining *inlining = &op->plan->inlining;
-    if (inlining->first > inlining->last)
-        return;
-    const char **contributions = engine->inputs;
-    locate(op, op->context->size, contributions);
-    if (inlining->packets) {
-        finish_packets(engine, op, contributions);
-        return;
-    }
     const View *own = &op->views[0], *output = &op->views[inlining->output];
     int rank = op->context->rank, count = inlining->last - inlining->first + 1;
     int64_t bytes = inlining->reduces || count == 1 ? output->bytes : output->bytes / count;
@@ -126,4 +91,20 @@ void inline_finish(Engine *engine, Op *op)
         for (int i = 0; i < count; i++)
             view_write(output, i * bytes, bytes, inputs[i]);
     }
+}
+
+Outcome inline_finish(Engine *engine, Op *op)
+{
+    const Inlining *inlining = &op->plan->inlining;
+    if (inlining->first > inlining->last && !(op->collective.flags & HANDSHAKE_EXPECTS))
+        return OUTCOME_SUCCESS;
+    locate(op, op->context->size, engine->inputs);
+    if (!op->uneven) {
+        finish_dense(engine, op, engine->inputs);
+        return OUTCOME_SUCCESS;
+    }
+    if (contributes(op, op->context->rank))
+        bundle_write(op, engine->scratch[0]);
+    engine->inputs[op->context->rank] = engine->scratch[0];
+    return bundles_finish(op, engine->inputs);
 }

@@ -9,7 +9,7 @@ typedef enum {
     /* Collectives. `key` finds the operation. */
     FRAME_HANDSHAKE, /* digest, clock, flags; if abandoned also channel and aux, as in FAIL */
     FRAME_FAIL,  /* channel: outcome; aux: culprit; clock: 0 for the sender's latest handshake */
-    FRAME_CHUNK, /* clock, channel; digest: bytes in the whole stream; flags; aux: a loan's id */
+    FRAME_CHUNK, /* clock, channel, flags; aux: a loan's id */
     FRAME_ACK,   /* clock, channel; digest: chunks read so far */
     /* Messages. `aux` is the sender's number for the transfer. */
     FRAME_RTS, /* key: tag; digest: dtype; clock: bytes; flags: RTS_EAGER */
@@ -25,7 +25,13 @@ typedef enum {
     FRAME_FRAGMENT, /* digest: bytes in the payload that the next other frame completes */
 } FrameKind;
 
-enum { HANDSHAKE_DISAGREE = 1, HANDSHAKE_NO_PAYLOAD = 2, HANDSHAKE_ABANDONED = 4, RTS_EAGER = 1 };
+enum {
+    HANDSHAKE_DISAGREE = 1,
+    HANDSHAKE_NO_PAYLOAD = 2,
+    HANDSHAKE_ABANDONED = 4,
+    HANDSHAKE_EXPECTS = 8, /* some rank of an uneven collective has its own output arrays */
+};
+enum { RTS_EAGER = 1 };
 enum {
     CHUNK_LENT = 1,         /* the payload is a Reference into the sender's array */
     CHUNK_WANTS_ANSWER = 2, /* where the reader may write its result */
@@ -179,7 +185,7 @@ void ops_expire(Engine *, int64_t now);
 void collective_start(Engine *, Op *);
 void collective_frame(Engine *, ReceivedFrame *);
 void collective_abandon(Engine *, Op *, Outcome, int culprit);
-void collective_complete(Engine *, Op *);
+void collective_complete(Engine *, Op *, Outcome); /* one that all members reach by themselves */
 void collectives_review(Engine *, Entry *);
 void collectives_drop(Engine *, Entry *);
 
@@ -193,7 +199,14 @@ static inline int wrapped(const Context *context, int64_t member)
 int64_t inline_total(const Engine *, const Op *); /* for all ranks; -1 if that is too much */
 int64_t inline_bytes(Engine *, const Op *, int ranks); /* of this rank and those above it */
 void inline_write(const Op *, char *to, int64_t bytes);
-void inline_finish(Engine *, Op *);
+Outcome inline_finish(Engine *, Op *);
+
+/* uneven.c */
+int64_t bundle_bytes(const Op *, const char *bundle); /* NULL for this rank's own */
+void bundle_write(const Op *, char *to);
+Outcome bundles_finish(Op *, const char **bundles); /* by member */
+void slots_fill(Op *);
+Outcome slots_act(Op *, Action);
 
 /* execute.c */
 void run_start(Engine *, Op *);

@@ -10,7 +10,7 @@ typedef struct Watch {
     struct Watch *next;
     Mailbox *mailbox;
     uint64_t watch_id;
-    bool when_matched; /* post as soon as there is data to move, not only at the end */
+    bool when_matched; /* also post a copy whenever there is data to move */
 } Watch;
 
 Mailbox *mailbox_new(void); /* NULL, with errno, if there is no descriptor left */

@@ -1,6 +1,8 @@
 /* The life of an operation: its entry, history record, watchers, deadline and single exit. */
 #include "internal.h"
 
+_Atomic uint64_t finish_count, failure_count;
+
 Entry *entry_find(Engine *engine, uint64_t context, uint64_t key)
 {
     return (Entry *)table_find(&engine->entries, context, key);
@@ -35,13 +37,14 @@ Op *op_new(OpKind kind, Context *context, int64_t started)
     Op *op = allocate(sizeof *op);
     op->kind = kind;
     op->context = context;
-    op->key = op->digest = op->dtype = op->clock = op->found_dtype = 0;
+    op->key = op->digest = op->dtype = op->clock = op->found_dtype = op->finish_order = 0;
     op->count = op->matched_at = op->finished_at = op->found_bytes = 0;
     op->started = started;
     op->deadline = NEVER;
     op->peer = op->culprit = ANY_RANK;
     op->views = NULL;
     op->plan = NULL;
+    op->uneven = NULL;
     op->element = ELEMENT_OPAQUE;
     op->reduction = REDUCE_SUM;
     op->view_count = op->op_type = op->name_bytes = op->turn = 0;
@@ -161,15 +164,9 @@ void op_moving(Engine *engine, Op *op, bool moving)
 {
     engine->transfers += moving - op->moving;
     op->moving = moving;
-    for (Watch **slot = &op->watches; moving && *slot;) {
-        Watch *watch = *slot;
-        if (watch->when_matched) {
-            *slot = watch->next;
-            watch_post(watch);
-        } else {
-            slot = &watch->next;
-        }
-    }
+    for (Watch *watch = op->watches; moving && watch; watch = watch->next)
+        if (watch->when_matched)
+            watch_post(watch_new(watch->mailbox, watch->watch_id, false));
 }
 
 static bool needs_diagnosis(const Op *op)
@@ -205,7 +202,10 @@ void op_finish(Engine *engine, Op *op, Outcome outcome, int culprit)
     engine->records_held -= op->record != NULL;
     if (engine->settings.tracing)
         op->finished_at = clock_now();
+    op->finish_order = count_finish();
     set_state(op, STATE_FINISHED);
+    if (outcome != OUTCOME_SUCCESS)
+        count_failure();
 
     for (Watch *next; watches; watches = next) {
         next = watches->next;
@@ -266,17 +266,15 @@ void ops_expire(Engine *engine, int64_t now)
     free(overdue);
 }
 
-bool engine_watch(Engine *engine, Op *op, Mailbox *mailbox, uint64_t watch_id, bool when_matched)
+void engine_watch(Engine *engine, Op *op, Mailbox *mailbox, uint64_t watch_id, bool when_matched)
 {
     engine_lock(engine);
-    bool unfinished = op_state(op) != STATE_FINISHED;
-    if (unfinished) {
+    if (op_state(op) != STATE_FINISHED) {
         Watch *watch = watch_new(mailbox, watch_id, when_matched);
         watch->next = op->watches;
         op->watches = watch;
     }
     engine_unlock(engine);
-    return unfinished;
 }
 
 void engine_unwatch(Engine *engine, Op *op, uint64_t watch_id)

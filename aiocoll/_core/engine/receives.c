@@ -371,6 +371,7 @@ bool engine_withdraw(Engine *engine, Op *op)
         withdrawn = receive_fail(engine, op, OUTCOME_WITHDRAWN, ANY_RANK);
     } else if ((withdrawn = op->receive.message && put_back(engine, op))) {
         op->outcome = OUTCOME_WITHDRAWN;
+        count_failure();
     }
     caller_leave(engine);
     return withdrawn;
@@ -384,21 +385,23 @@ bool engine_preserve(Engine *engine, Op *op)
     return saved;
 }
 
-bool engine_consume(Engine *engine, Op *op)
+bool engine_read(Engine *engine, Op *op, bool consumes)
 {
     View *view = op->views;
-    bool consumed = true;
+    bool has_memory = true;
     engine_lock(engine);
     Message *message = op->receive.message;
-    if (message && view->unsized && message->heap) {
-        view->data = message->heap;
-        view->bytes = message->bytes;
-        message->heap = NULL;
-    } else if (message && view->unsized && (consumed = view_allocate(view, message->bytes))) {
-        view_write(view, 0, message->bytes, message->frame->payload);
+    if (message && view->unsized && !view->data) {
+        if (message->heap) {
+            view->data = message->heap;
+            view->bytes = message->bytes;
+            message->heap = NULL;
+        } else if ((has_memory = view_allocate(view, message->bytes))) {
+            view_write(view, 0, message->bytes, message->frame->payload);
+        }
     }
-    if (message && consumed)
+    if (message && has_memory && consumes)
         message_free(engine, message);
     engine_unlock(engine);
-    return consumed;
+    return has_memory;
 }

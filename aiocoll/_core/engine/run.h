@@ -20,7 +20,7 @@ typedef struct {
 } PortState;
 
 typedef struct {
-    int64_t bytes, done; /* bytes is -1 until the first chunk tells */
+    int64_t bytes, done;
     uint64_t chunks;
     int source, target; /* its local ports, counted from its first; or -1 */
     int lent;           /* the one of those that its streams may point into; or -1 */

@@ -52,8 +52,31 @@ void view_join(View *view)
     }
 }
 
+View *view_append(View *view, char *data, int64_t bytes)
+{
+    View head = *view;
+    view_init_segments(view, 2, 1);
+    view->segments[0] = head;
+    view_init_dense(&view->segments[1], data, bytes, 1);
+    view_join(view);
+    return &view->segments[1];
+}
+
+void view_init_window(View *view, const View *whole, int64_t offset, int64_t bytes)
+{
+    *view = *whole;
+    view->bytes = bytes;
+    view->is_window = true;
+    if (whole->scattered)
+        view->skipped = offset;
+    else if (offset)
+        view->data += offset;
+}
+
 void view_free(View *view)
 {
+    if (view->is_window)
+        return;
     for (int i = 0; i < view->segment_count; i++)
         view_free(&view->segments[i]);
     free(view->segments);
@@ -188,5 +211,6 @@ static void copy_segments(const View *view, int64_t offset, int64_t bytes, char 
 void view_copy_scattered(const View *view, int64_t offset, int64_t bytes, char *packed,
                          bool into_view)
 {
+    offset += view->skipped;
     (view->segments ? copy_segments : copy_strided)(view, offset, bytes, packed, into_view);
 }

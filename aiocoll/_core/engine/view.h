@@ -17,18 +17,21 @@ typedef struct View {
     struct View *segments; /* several arrays, end to end */
     int axis_count, segment_count;
     int64_t start;              /* of a segment, within the whole */
-    int device;                 /* HOST_MEMORY, or the device whose offload will move the data */
+    int64_t skipped;            /* of a scattered window: the bytes of the whole before it */
     const uint32_t *byte_order; /* byte i of an element is stored at byte_order[i]; or NULL */
-    bool unsized;               /* the sender decides the size, and the engine allocates `data` */
+    bool unsized;               /* the engine allocates `data`, and view_free frees it */
+    bool is_window;             /* `axes` and `segments` belong to the whole */
 } View;
-
-#define HOST_MEMORY (-1)
 
 void view_init(View *, char *data, int64_t itemsize, int axis_count, const intptr_t *shape,
                const intptr_t *strides, const uint32_t *byte_order);
 /* Makes room for `count` segments. Initialise each, then call view_join. */
 void view_init_segments(View *, int count, int64_t itemsize);
 void view_join(View *);
+/* Adds dense bytes at the end, and gives the segment that holds them. */
+View *view_append(View *, char *data, int64_t bytes);
+/* Some of the bytes of `whole`, which must outlive the window. */
+void view_init_window(View *, const View *whole, int64_t offset, int64_t bytes);
 void view_free(View *);
 void view_copy_scattered(const View *, int64_t offset, int64_t bytes, char *packed, bool into_view);
 /* Gives an unsized view its memory. False if there is none. */
@@ -38,7 +41,7 @@ char *allocate_payload(int64_t bytes);
 
 static inline void view_init_dense(View *view, char *data, int64_t bytes, int64_t itemsize)
 {
-    *view = (View){.data = data, .bytes = bytes, .itemsize = itemsize, .device = HOST_MEMORY};
+    *view = (View){.data = data, .bytes = bytes, .itemsize = itemsize};
 }
 
 static inline void view_clear(View *view)

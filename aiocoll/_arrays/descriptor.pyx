@@ -1,0 +1,303 @@
+"""The one description of an array, whichever library made it and wherever its memory is."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.ref cimport Py_INCREF
+from libc.stdlib cimport free, malloc
+
+import functools
+
+import numpy as np
+
+from aiocoll._arrays import dtypes
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_NewFromDescr(
+        void *kind, void *dtype, int ndim, intptr_t *shape, intptr_t *strides, void *data,
+        int flags, void *model
+    )
+
+ON_HOST = HOST
+ON_SOME_DEVICE = -2  # Only CUDA can say which.
+
+cdef object adapt = None
+cdef object cupy_type = None
+
+
+@cython.final
+cdef class DataType:
+    """What the engine needs to know of a dtype."""
+
+    def __init__(self, dtype):
+        self.dtype, self.stored_bytes, self.has_objects = dtype, dtype.itemsize, dtype.hasobject
+        if self.has_objects:
+            return
+        self.code, self.element, self.wire_bytes, self.byte_order_table = dtypes.describe(dtype)
+        self.wire_dtype = dtypes.on_the_wire(dtype)
+        if self.byte_order_table is not None:
+            self.byte_order = <const uint32_t *><const char *>self.byte_order_table
+
+
+cdef object cached_data_type = functools.lru_cache(256)(DataType)
+cdef list BUILT_IN = [DataType(cnp.PyArray_DescrFromType(n)) for n in range(<int>cnp.NPY_OBJECT)]
+
+
+@cython.boundscheck(False)
+@cython.wraparound(False)
+cdef DataType data_type_of(dtype):
+    cdef int number = (<cnp.dtype?>dtype).type_num
+    if number < <int>cnp.NPY_OBJECT and cnp.PyArray_IsNativeByteOrder((<cnp.dtype>dtype).byteorder):
+        return <DataType>BUILT_IN[number]
+    return cached_data_type(dtype)
+
+
+@cython.final
+@cython.freelist(16)
+cdef class Descriptor:
+    """An address, a shape, strides, a dtype and a device. It never changes.
+
+    `owner` keeps the memory alive. `value` is what the caller passed, and gets back as a result.
+    A joined one has `parts` in place of an address: its elements are theirs, end to end.
+    """
+
+    def __init__(self):
+        raise TypeError("a Descriptor comes from describe(), at_address() or joined()")
+
+    def __dealloc__(self):
+        if self.lengths != self.inline_axes:
+            free(self.lengths)
+
+    @property
+    def address(self):
+        return <uintptr_t>self.data
+
+    @property
+    def shape(self):
+        return tuple([self.lengths[axis] for axis in range(self.ndim)])
+
+    @property
+    def strides(self):
+        return tuple([self.steps[axis] for axis in range(self.ndim)])
+
+    @property
+    def dtype(self):
+        return self.data_type.dtype
+
+    @property
+    def itemsize(self):
+        return self.data_type.stored_bytes
+
+    @property
+    def nbytes(self):
+        return self.size * self.data_type.stored_bytes
+
+    @property
+    def on_device(self):
+        return self.device != HOST
+
+    @property
+    def bounds(self):
+        """Its lowest address, and the one after its highest. Equal if it has no bytes."""
+        return self.extent.low, self.extent.high
+
+    @property
+    def has_gaps(self):
+        return self.extent.period != 0
+
+    def __repr__(self):
+        return f"<Descriptor {dtypes.name_of(self.dtype)}{list(self.shape)}>"
+
+    cpdef bint overlaps(self, Descriptor other) except -1:
+        """Whether they share a byte. True also where strides make that too hard to tell."""
+        if self.parts is not None:
+            for part in self.parts:
+                if other.overlaps(part):
+                    return True
+            return False
+        if other.parts is not None:
+            return other.overlaps(self)
+        if not extents_may_overlap(&self.extent, &other.extent):
+            return False
+        if not (self.extent.period or other.extent.period):
+            return True
+        try:
+            return np.shares_memory(outline(self), outline(other), max_work=100_000)
+        except np.exceptions.TooHardError:
+            return True
+
+    cpdef object to_numpy(self):
+        """A NumPy array over the same memory."""
+        if self.device != HOST or self.parts is not None:
+            raise TypeError("only one array in host memory can be a NumPy array")
+        return as_ndarray(self, self.data_type.dtype, self.is_writable)
+
+    def rows(self, intptr_t start, intptr_t stop):
+        """As `x[start:stop]`."""
+        return view_of(self, start * self.steps[0], (stop - start, *self.shape[1:]), self.strides)
+
+    def row(self, intptr_t index):
+        """As `x[index]`."""
+        return view_of(self, index * self.steps[0], self.shape[1:], self.strides[1:])
+
+    def reshaped(self, shape):
+        """The same elements in the same memory, whatever the strides."""
+        if self.is_dense:
+            return view_of(self, 0, shape, None)
+        return joined([self], shape, self.dtype, self.value)
+
+
+cdef object as_ndarray(Descriptor array, dtype, bint is_writable):
+    Py_INCREF(dtype)  # NumPy takes this reference.
+    cdef cnp.ndarray view = PyArray_NewFromDescr(
+        <void *>cnp.ndarray, <void *>dtype, array.ndim, array.lengths, array.steps,
+        array.data or <char *>array.inline_axes,  # Given NULL, it would allocate.
+        cnp.NPY_ARRAY_WRITEABLE if is_writable else 0, NULL,
+    )
+    cnp.set_array_base(view, array)
+    return view
+
+
+cdef object outline(Descriptor array):
+    """For NumPy's solver, which reads no element, and so can be given a device's addresses."""
+    return as_ndarray(array, np.dtype((np.void, array.data_type.stored_bytes)), False)
+
+
+cdef inline Descriptor new_descriptor(int ndim, DataType data_type, owner, value, int device):
+    cdef Descriptor array = Descriptor.__new__(Descriptor)
+    array.lengths = array.inline_axes
+    if ndim > INLINE_AXES:
+        array.lengths = <intptr_t *>malloc(2 * ndim * sizeof(intptr_t))
+        if not array.lengths:
+            raise MemoryError
+    array.steps, array.ndim, array.data_type = array.lengths + ndim, ndim, data_type
+    array.owner, array.value, array.device = owner, value, device
+    return array
+
+
+cdef inline bint is_packed(Descriptor array, int first, int direction) noexcept:
+    """Whether the elements have no gaps, with axis `first` changing fastest."""
+    cdef int64_t step = array.data_type.stored_bytes
+    for index in range(array.ndim):
+        axis = first + index * direction
+        if array.lengths[axis] != 1 and array.steps[axis] != step:
+            return False
+        step *= array.lengths[axis]
+    return True
+
+
+cdef inline Descriptor measured(Descriptor array):
+    cdef int64_t itemsize = array.data_type.stored_bytes
+    array.size = 1
+    for axis in range(array.ndim):
+        array.size *= array.lengths[axis]
+    array.is_dense = not array.size or is_packed(array, array.ndim - 1, -1)
+    if array.is_dense or not itemsize or is_packed(array, 0, 1):
+        array.extent.low = <uintptr_t>array.data
+        array.extent.high = array.extent.low + array.size * itemsize
+    else:
+        array.extent = extent_of(array.data, itemsize, array.ndim, array.lengths, array.steps)
+        array.extent.period = array.extent.period or 1
+    return array
+
+
+cdef inline Descriptor of_ndarray(cnp.ndarray x, owner, value):
+    cdef DataType data_type = data_type_of(<object>cnp.PyArray_DESCR(x))
+    cdef Descriptor array = new_descriptor(x.ndim, data_type, owner, value, HOST)
+    array.data, array.is_writable = cnp.PyArray_BYTES(x), cnp.PyArray_ISWRITEABLE(x)
+    for axis in range(array.ndim):
+        array.lengths[axis], array.steps[axis] = x.shape[axis], x.strides[axis]
+    return measured(array)
+
+
+def from_numpy(cnp.ndarray x not None, value):
+    """Of any dtype, and so not yet fit for an operation."""
+    return of_ndarray(x, x, value)
+
+
+cpdef Descriptor at_address(uintptr_t address, shape, strides, dtype, owner, value,
+                            int device=HOST, bint is_writable=True):
+    """`strides` are in bytes, or None for C order."""
+    cdef int axis, ndim = len(shape)
+    if ndim > 64 or (strides and len(strides) != ndim):
+        raise ValueError(f"no array has shape {shape} and strides {strides}")
+    cdef Descriptor array = new_descriptor(ndim, data_type_of(dtype), owner, value, device)
+    array.data, array.is_writable = <char *>address, is_writable
+    cdef int64_t step = array.data_type.stored_bytes
+    for axis in reversed(range(ndim)):
+        array.lengths[axis] = shape[axis]
+        if array.lengths[axis] < 0:
+            raise ValueError(f"no array has shape {shape}")
+        array.steps[axis] = strides[axis] if strides else step
+        step *= array.lengths[axis]
+    return measured(array)
+
+
+cdef Descriptor view_of(Descriptor whole, intptr_t offset, shape, strides):
+    if whole.parts is not None:
+        raise TypeError("several arrays that are joined cannot be cut into rows")
+    return at_address(<uintptr_t>whole.data + offset, shape, strides, whole.data_type.dtype,
+                      whole.owner, whole.value, whole.device, whole.is_writable)
+
+
+cpdef Descriptor joined(parts, shape, dtype, value=None):
+    """One or more descriptors, which together have the bytes of an array of that shape."""
+    cdef Descriptor part, first = parts[0]
+    cdef Descriptor array = at_address(0, shape, None, dtype, first.owner, value, first.device)
+    array.parts, array.is_dense = tuple(parts), False
+    for part in array.parts:
+        require_one_place(first.device != HOST, part.device != HOST)
+    return array
+
+
+cpdef int require_one_place(bint on_device, bint other_on_device) except -1:
+    if on_device != other_on_device:
+        raise TypeError("the arrays of one call must all be on the device, or all on the host")
+    return 0
+
+
+cpdef Descriptor describe(x, bint writes=False):
+    """An operation's argument. Raises TypeError or ValueError if it cannot serve as one."""
+    cdef Descriptor array
+    if cnp.PyArray_CheckExact(x):
+        array = of_ndarray(<cnp.ndarray>x, x, x)
+    elif type(x) is Descriptor:
+        array = <Descriptor>x
+    elif type(x) is cupy_type:
+        memory = x.data
+        array = at_address(memory.ptr, x.shape, x.strides, x.dtype, x, x, memory.device_id)
+    else:
+        array = adapt(x, writes)
+    if array.data_type.has_objects:
+        dtypes.describe(array.dtype)
+    if writes:
+        require_writable(array)
+    return array
+
+
+cdef int require_writable(Descriptor array) except -1:
+    if not array.is_writable:
+        raise ValueError("this operation writes its array, which is read-only; pass a copy")
+    for axis in range(array.ndim if array.extent.period else 0):
+        if array.lengths[axis] > 1 and not array.steps[axis]:
+            raise ValueError("this operation writes its array, whose elements share memory")
+    if array.parts is not None:
+        for part in array.parts:
+            require_writable(part)
+    return 0
+
+
+def set_adapter(function):
+    """`function(x, writes)` describes whatever `describe` has no fast path for."""
+    global adapt
+    adapt = function
+
+
+cdef bint is_cupy(Descriptor array) noexcept:
+    return type(array.owner) is cupy_type
+
+
+def note_cupy_type(kind):
+    global cupy_type
+    cupy_type = kind

@@ -1,0 +1,131 @@
+# An operation's arrays: their views for the engine, and the claims that keep others off them.
+
+cdef Claim *written_memory = NULL
+cdef Claim *read_memory = NULL
+cdef object converter_for = adapters.converter_to_kind_of
+
+
+cdef void list_rival(Claim *claim, void *rivals) noexcept:
+    # Appending runs no Python code, so the tree holds still.
+    (<list>rivals).append(<object>claim.owner)
+    (<list>rivals).append(<object>claim.array)
+
+
+cdef int check_rivals(Operation operation, Claim *claim, Descriptor array) except -1:
+    cdef list rivals = []
+    cdef Operation rival
+    claims_search(written_memory, claim, list_rival, <void *>rivals)
+    if claim.writes:
+        claims_search(read_memory, claim, list_rival, <void *>rivals)
+    for index in range(0, len(rivals), 2):
+        rival = rivals[index]
+        if rival.is_over() and not rival.lent:
+            rival.make_way(claim.writes)
+        elif follows_on_stream(operation, rival) or not array.overlaps(rivals[index + 1]):
+            continue
+        elif rival is operation:
+            raise ValueError("two of this call's output arrays overlap")
+        else:
+            raise ValueError(
+                f"this array shares memory with the unfinished {rival.call()}, and one of the two "
+                "would write it. Wait for that operation first, or pass a copy"
+            )
+    return 0
+
+
+cdef inline int stake_claim(Operation operation, Descriptor array, bint writes) except -1:
+    """The operation must keep the descriptor alive."""
+    cdef Claim *claim = &operation.first_claim
+    if array.extent.low == array.extent.high:
+        return 0
+    if operation.claims:
+        claim = <Claim *>allocate(sizeof(Claim))
+    claim.extent, claim.writes = array.extent, writes
+    claim.owner, claim.array = <void *>operation, <void *>array
+    claim.next_of_owner = operation.claims
+    operation.claims = claim
+    cdef bint alone = written_memory == NULL and (read_memory == NULL or not writes)
+    claims_insert(&written_memory if writes else &read_memory, claim)
+    return 0 if alone else check_rivals(operation, claim, array)
+
+
+cdef inline void drop_claims(Operation operation) noexcept:
+    cdef Claim *claim
+    while operation.claims:
+        claim = operation.claims
+        operation.claims = claim.next_of_owner
+        if not operation.group.engine.is_inherited():
+            claims_remove(&written_memory if claim.writes else &read_memory, claim)
+        if claim != &operation.first_claim:
+            free(claim)
+
+
+cdef bint is_written_by(Operation writer, Descriptor array) except -1:
+    cdef Claim *claim = writer.claims if writer is not None else NULL
+    while claim:
+        if claim.writes and extents_may_overlap(&claim.extent, &array.extent):
+            if array.overlaps(<Descriptor>claim.array):
+                return True
+        claim = claim.next_of_owner
+    return False
+
+
+cdef int attach(Operation operation, View *view, Descriptor array, bint writes,
+                Operation writer) except -1:
+    """Make the view, and claim the array. An input that `writer` would overwrite is copied."""
+    cdef int index
+    cdef int64_t itemsize = array.data_type.wire_bytes
+    if array.parts is not None:
+        view_init_segments(view, len(array.parts), itemsize)
+        for index, part in enumerate(array.parts):
+            attach(operation, &view.segments[index], part, writes, writer)
+        view_join(view)
+        return 0
+    if writer is not None and is_written_by(writer, array):
+        array = operation.keep(describe(array.to_numpy().copy()))
+    if array.is_dense and array.data_type.byte_order == NULL:
+        view_init_dense(view, array.data, wire_bytes(array), itemsize)
+    else:
+        view_init(view, array.data, itemsize, array.ndim, array.lengths, array.steps,
+                  array.data_type.byte_order)
+    return stake_claim(operation, array, writes)
+
+
+cdef Descriptor allocate_output(Operation operation, Request request):
+    """Of the same kind as the input."""
+    cdef Descriptor source = request.source
+    array = np.empty(spell(request.shape, source), source.data_type.dtype)
+    if cnp.PyArray_CheckExact(source.value):
+        operation.value = array
+    else:
+        operation.make_value = functools.partial(converter_for(source.value), array)
+    return operation.keep(describe(array))
+
+
+cdef inline bint is_own_piece(Operation operation, Request request) noexcept:
+    """Whether the input already is this rank's piece of the output, where it is safe."""
+    cdef View *output = &operation.views[1]
+    cdef Descriptor source = request.source
+    cdef int piece = operation.group.rank if TRAITS[request.code].gathers else 0
+    return (
+        not (TRAITS[request.code].deals or output.scattered or source.data_type.byte_order)
+        and source.is_dense and source.data == output.data + piece * request.nbytes
+    )
+
+
+cdef inline int attach_dense(Operation operation, Request request) except -1:
+    """View 0 is the input, and view 1 the output if that is another array."""
+    cdef Descriptor source = request.source, target = request.target
+    if source is not None and not request.allocates and (target is None or target is source):
+        return attach(operation, operation.views, source, target is source, None)
+    if request.allocates:
+        target = allocate_output(operation, request)
+    if target is None:
+        return 0
+    attach(operation, &operation.views[1], target, True, None)
+    # Off the root of a scatter, the handshake still needs the size of the input.
+    if source is None or is_own_piece(operation, request):
+        view_init_dense(operation.views, NULL if source is None else source.data, request.nbytes,
+                        target.data_type.wire_bytes)
+        return 0
+    return attach(operation, operation.views, source, False, operation)

@@ -1,0 +1,290 @@
+# Operation: the Future that the engine finishes.
+
+cdef object new_lock = _thread.RLock
+cdef object is_finalizing = sys.is_finalizing
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Operation(Future):
+    """One run of a request, or one message. It keeps its arrays until the engine lets them go."""
+
+    cdef Op *op
+    cdef readonly Group group
+    cdef Request request  # Of a collective.
+    cdef object subject  # The array that a description of the call shows, or that description.
+    cdef object make_value, make_lock
+    cdef list kept, payloads
+    cdef bytes name
+    cdef object code
+    cdef int instruction, declared_peer
+    cdef bint submitted, synchronous, explicitly_async, evaluated
+    cdef bint has_payloads  # The result is made of memory that the engine allocates.
+    cdef bint on_calc_stream
+    cdef bint lent  # The device side has its arrays, however this operation stands.
+    cdef Claim *claims
+    cdef Claim first_claim
+    cdef View views[2]
+
+    def __init__(self):
+        raise TypeError("an Operation comes from a method of a ProcessGroup")
+
+    def __dealloc__(self):
+        if not self.op:
+            return
+        drop_claims(self)
+        if self.submitted and op_state(self.op) != STATE_FINISHED:
+            return  # Only in a forked child, or as the interpreter ends.
+        for index in range(self.op.view_count):
+            view_clear(&self.op.views[index])
+        if self.op.uneven:
+            free(self.op.uneven)
+        op_release(self.op)
+
+    cdef object keep(self, thing):
+        if self.kept is None:
+            self.kept = []
+        self.kept.append(thing)
+        return thing
+
+    cdef bint is_over(self) noexcept:
+        return op_state(self.op) == STATE_FINISHED
+
+    cdef bint has_failed(self) noexcept:
+        return self.is_over() and (self.op.outcome != OUTCOME_SUCCESS or self.error is not None)
+
+    cdef uint64_t finish_order(self) noexcept:
+        return self.op.finish_order
+
+    cdef Operation next_to_drive(self):
+        return None if self.is_over() else self
+
+    cdef tuple engines(self):
+        return (self.group.engine,)
+
+    cdef int watch(self, Alarm alarm) except -1:
+        engine_watch(
+            self.group.engine.c, self.op, alarm.waker.mailbox, alarm.watch_id, alarm.when_matched
+        )
+        return 0
+
+    cdef int unwatch(self, Alarm alarm) except -1:
+        if not self.group.engine.is_inherited():
+            engine_unwatch(self.group.engine.c, self.op, alarm.watch_id)
+        return 0
+
+    def when_done(self, callback):
+        cdef Alarm alarm = Alarm(self, self.group.engine.service, callback)
+        alarm.set()
+        return alarm.clear
+
+    def finish(self, value=None, error=None):
+        """End one that was waiting for Python: a diagnosis, or a manual operation."""
+        if self.is_over():
+            return False
+        self.value, self.error = value, error
+        engine_conclude(self.group.engine.c, self.op)
+        if error is not None:  # The engine takes the end of a manual one for a success.
+            count_failure()
+        self.group.engine.after_call()
+        return True
+
+    cpdef demand(self):
+        if self.group.engine.is_inherited() and not self.evaluated:
+            raise self.group._closed_error()
+        self.observed = True
+
+    cdef bint poll(self) except -1:
+        if self.group.engine.is_inherited() and not self.evaluated:
+            raise self.group._closed_error()
+        if not self.is_over():
+            attend(self, 0, clock_now() + 50 * MICROSECOND)
+            if not self.is_over():
+                return False
+        if self.holds_message():
+            self.make_way(True)
+        else:
+            self.observed = True
+            self.evaluate()
+        return True
+
+    cdef inline bint holds_message(self) noexcept:
+        """Of one that is over."""
+        return (
+            self.op.kind == OP_RECEIVE and not self.consumed and self.op.outcome == OUTCOME_SUCCESS
+        )
+
+    cdef inline int read_message(self, bint consumes) except -1:
+        if not engine_read(self.group.engine.c, self.op, consumes):
+            raise MemoryError(f"no memory for the message of {self.call()}")
+        return 0
+
+    cpdef consume(self):
+        if self.holds_message():
+            self.read_message(True)
+            self.consumed = True
+            self.retire()
+
+    cpdef object evaluate(self):
+        if self.op.outcome != OUTCOME_SUCCESS:
+            return self.explain()
+        if not self.evaluated and (self.has_payloads or self.make_value is not None):
+            self.make_result()
+        self.evaluated = True
+        if not self.holds_message():
+            self.retire()
+        return self.error
+
+    cdef int make_result(self) except -1:
+        lock = new_lock()  # First: making it can let another thread in.
+        if self.make_lock is None:
+            self.make_lock = lock
+        with self.make_lock:
+            if self.evaluated:
+                return 0
+            if self.holds_message():
+                self.read_message(False)
+            try:
+                if self.make_value is not None:
+                    self.value = self.make_value()
+                elif self.op.uneven:
+                    self.value = result_of_parts(self)
+                else:
+                    self.payloads = self.payloads or [take_payload(self.views)]
+                    self.value = load_object(self, self.payloads[0], self.op.peer)
+            except Exception as error:
+                self.value, self.error = None, error
+            self.evaluated = True
+        return 0
+
+    cdef object explain(self):
+        if self.op.outcome == OUTCOME_WITHDRAWN:
+            if not isinstance(self.error, asyncio.CancelledError):
+                self.error = asyncio.CancelledError(f"{self.call()} was withdrawn")
+        elif self.error is None:
+            error = self.group._explain(self.call())
+            self.error = error if self.error is None else self.error  # Another thread's stands.
+        self.evaluated = True
+        if self.op.kind == OP_RECEIVE and not self.group.engine.is_inherited():
+            engine_acknowledge(self.group.engine.c, self.op)
+        self.retire()
+        return self.error
+
+    cdef inline int retire(self) except -1:
+        if not self.lent:
+            drop_claims(self)
+        if self.op.finished_at:  # Only while tracing.
+            call = self.call()
+            self.op.finished_at = 0
+            self.group.engine.trace(self.group, call)
+        return 0
+
+    cdef int make_way(self, bint for_writer) except -1:
+        """Give up the arrays of a finished operation, which something else is about to use."""
+        if self.lent:
+            return 0
+        if self.holds_message():
+            if not for_writer:
+                return 0
+            if not engine_preserve(self.group.engine.c, self.op):
+                raise MemoryError(f"no memory to keep the message of {self.call()}")
+        drop_claims(self)
+        return 0
+
+    cpdef bint is_receive(self) except -1:
+        return self.op.kind == OP_RECEIVE
+
+    cpdef bint withdraw(self) except -1:
+        if self.op.kind != OP_RECEIVE or self.consumed or not self.submitted:
+            return False
+        if self.group.engine.is_inherited() or not engine_withdraw(self.group.engine.c, self.op):
+            return False
+        drop_claims(self)
+        self.group.engine.after_call()
+        return True
+
+    def cancelled(self):
+        return self.is_over() and self.op.outcome == OUTCOME_WITHDRAWN
+
+    cpdef drop(self):
+        if self.evaluated and self.observed and not self.holds_message():
+            return
+        if not self.submitted or self.group.engine.is_inherited():
+            return
+        self.withdraw()
+        if self.is_over():
+            self.bury()
+        else:  # The engine still uses its arrays, which the alarm keeps until that is over.
+            self.when_done(self.bury)
+        if self.op.kind != OP_SEND:
+            try:
+                self.warn_unawaited()
+            except Exception:
+                if not is_finalizing():  # Then what describes a call may be gone already.
+                    raise
+
+    def bury(self):
+        self.retire()
+        if self.op.kind == OP_SEND and self.op.outcome != OUTCOME_SUCCESS and not self.observed:
+            self.group._report_lost_send(self.call())
+
+    def warn_unawaited(self):
+        if not self.observed:
+            self.observed = True
+            self.group._warn_unawaited(self.call())
+
+    def describe(self):
+        return str(self.call())
+
+    def timed_out(self, seconds):
+        return self.group._wait_timed_out(self.call(), seconds)
+
+    def is_sync(self):
+        return self.synchronous
+
+    def source(self):
+        if self.op.kind != OP_RECEIVE or not self.is_over() or self.cancelled():
+            return None
+        return None if self.op.peer == ANY_RANK else self.op.peer
+
+    def set_site(self, code, int instruction):
+        self.code, self.instruction = code, instruction
+
+    def call(self):
+        cdef Op *op = self.op
+        cdef bint reduces = self.request is not None and TRAITS[op.op_type].reduces
+        return Call(
+            op_type=OP_TYPE_LIST[op.op_type],
+            subject=self.subject,
+            reduce_op=self.request.reduce_op if reduces else None,
+            peer=None if self.declared_peer == ANY_RANK else self.declared_peer,
+            name=None if self.name is None else self.name.decode("utf-8", "surrogatepass"),
+            key=op.key,
+            file="?" if self.code is None else self.code.co_filename,
+            line=0 if self.code is None else PyCode_Addr2Line(
+                <PyCodeObject *>self.code, self.instruction
+            ),
+            started=op.started,
+            **self.findings(),
+        )
+
+    cdef dict findings(self):
+        # The engine's threads write these until it says, under its lock, that they are final.
+        cdef Op op
+        cdef Engine engine = self.group.engine
+        if engine.is_inherited():
+            return {}
+        engine_lock(engine.c)
+        op.outcome, op.culprit, op.clock = self.op.outcome, self.op.culprit, self.op.clock
+        op.turn, op.was_matched, op.peer = self.op.turn, self.op.was_matched, self.op.peer
+        op.found_dtype, op.found_bytes = self.op.found_dtype, self.op.found_bytes
+        op.matched_at, op.finished_at = self.op.matched_at, self.op.finished_at
+        cdef bint has_misfit = self.op.uneven and self.op.uneven.misfit != NO_MISFIT
+        engine_unlock(engine.c)
+        return {
+            "outcome": op.outcome, "culprit": op.culprit, "clock": op.clock, "turn": op.turn,
+            "was_matched": op.was_matched, "found_dtype": op.found_dtype,
+            "found_bytes": op.found_bytes, "matched_at": op.matched_at,
+            "finished_at": op.finished_at, "partner": None if op.peer == ANY_RANK else op.peer,
+            "misfit": describe_misfit(self) if has_misfit else "",
+        }

@@ -1,0 +1,183 @@
+# From a call's arguments to a Request, which says what is to be done and never changes.
+
+cdef tuple SCALAR_TYPES = (int, float, complex, np.generic)
+cdef object box_scalar = adapters.box_scalar
+cdef int64_t NO_AXIS = -1
+cdef uint64_t DEVICE_DIGEST = 0xde71ce
+
+
+cdef struct Shape:  # Like another array's, without the tuple that would cost more than the rest.
+    int64_t rows  # The length of a first axis, or NO_AXIS.
+    int skipped  # How many of the other's axes are left out.
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Request:
+    """The checked arguments of one collective. An Operation carries it out."""
+
+    cdef int code
+    cdef uint64_t digest  # Of all that the ranks must agree on, but for the name.
+    cdef Reduction reduction
+    cdef const Plan *plan  # The group keeps it.
+    cdef readonly int root
+    cdef readonly bint on_device
+    cdef object subject  # The array that a description of the call shows, or that description.
+    cdef readonly object result  # Unless the operation makes a new one.
+    cdef object finish  # Or else this gives it, once the data has arrived.
+    cdef int64_t nbytes  # Of the input, or of what a rank with no input receives.
+
+    # A dense collective. In place, `target` is `source`.
+    cdef Descriptor source, target
+    cdef bint allocates  # The target has yet to be made, with this shape.
+    cdef Shape shape
+
+    # An uneven one. A part is a descriptor or bytes, and has a note if `notes` is set.
+    cdef readonly list parts, outputs
+    cdef list notes
+    cdef readonly bint fills  # The parts fill the one output along axis 0.
+    cdef int received_count
+
+    @property
+    def op_type(self):
+        return OP_TYPE_LIST[self.code]
+
+    @property
+    def reduce_op(self):
+        return REDUCE_OPS[<int>self.reduction]
+
+
+cdef inline Request new_request(Group group, int code, root):
+    cdef Request request = Request.__new__(Request)
+    request.code, request.root, request.digest = code, ANY_RANK, code
+    if TRAITS[code].has_src or TRAITS[code].has_dst:
+        request.root = parse_rank(root, group.size, "src" if TRAITS[code].has_src else "dst")
+        request.digest = mix(request.digest, request.root)
+    return request
+
+
+cdef inline uint64_t digest_of(Descriptor array, int first_axis) noexcept:
+    cdef uint64_t digest = array.data_type.code ^ (DEVICE_DIGEST if array.device != HOST else 0)
+    digest = mix(1, digest)
+    for axis in range(first_axis, array.ndim):
+        digest = mix(digest, array.lengths[axis])
+    return digest
+
+
+cdef inline void sign(Request request, Descriptor array) noexcept:
+    request.subject, request.on_device = array, array.device != HOST
+    request.digest = mix(request.digest, digest_of(array, 0))
+    request.nbytes = wire_bytes(array)
+
+
+cdef inline int64_t wire_bytes(Descriptor array) noexcept:
+    return array.size * array.data_type.wire_bytes
+
+
+def require_reduction(dtype, op):
+    """Raises TypeError unless `op` is defined for `dtype`."""
+    check_reduction(data_type_of(dtype), parse_reduction(op))
+
+
+cdef inline int check_reduction(DataType data_type, Reduction reduction) except -1:
+    if data_type.has_objects or not reduction_defined(<Element>data_type.element, reduction):
+        raise dtypes.undefined_reduction(data_type.dtype, REDUCE_OPS[<int>reduction])
+    return 0
+
+
+cdef tuple spell(Shape shape, Descriptor model):
+    return (() if shape.rows == NO_AXIS else (shape.rows,)) + model.shape[shape.skipped:]
+
+
+cdef int require_dtype(Descriptor array, str role, Descriptor model) except -1:
+    if array.data_type.code != model.data_type.code:
+        raise TypeError(
+            f"{role} must have dtype {dtypes.name_of(model.dtype)}, "
+            f"not {dtypes.name_of(array.dtype)}"
+        )
+    if (array.device == HOST) != (model.device == HOST):
+        require_one_place(True, False)
+    return 0
+
+
+cdef int require_like(Descriptor array, str role, Descriptor model, Shape shape) except -1:
+    require_dtype(array, role, model)
+    cdef int axis, added = shape.rows != NO_AXIS
+    cdef bint fits = array.ndim == model.ndim - shape.skipped + added
+    fits = fits and (not added or array.lengths[0] == shape.rows)
+    for axis in range(added, array.ndim):
+        fits = fits and array.lengths[axis] == model.lengths[axis - added + shape.skipped]
+    if not fits:
+        raise ValueError(f"{role} must have shape {spell(shape, model)}, not {array.shape}")
+    return 0
+
+
+cdef Shape shape_of_output(Traits *traits, Descriptor source, int size) except *:
+    if not traits.deals:
+        return Shape(size if traits.gathers else NO_AXIS, 0)
+    if source.ndim == 0 or source.lengths[0] % size:
+        raise ValueError(
+            f"axis 0 of x must divide into {size} equal parts, one for each rank, "
+            f"but x has shape {source.shape}"
+        )
+    return Shape(NO_AXIS, 0) if traits.gathers else Shape(source.lengths[0] // size, 1)
+
+
+cdef inline bint has_output(Group group, Request request) noexcept:
+    cdef Traits *traits = &TRAITS[request.code]
+    if traits.has_dst:
+        return request.root == group.rank
+    return not traits.has_src or traits.deals or request.root != group.rank
+
+
+cdef int describe_scatter(Group group, Request request, x, out) except -1:
+    """Only the root has an input, so the ranks agree on the output."""
+    request.target = describe(out, True)
+    sign(request, request.target)
+    request.result, request.nbytes = request.target.value, group.size * request.nbytes
+    if request.root == group.rank:
+        request.source = describe(x)
+        require_like(request.source, "x", request.target, Shape(group.size, 0))
+    return 0
+
+
+cdef inline int describe_dense(Group group, Request request, x, out, op) except -1:
+    cdef Traits *traits = &TRAITS[request.code]
+    cdef bint writes = has_output(group, request)
+    cdef bint in_place = traits.in_place and (out is None or out is x)
+    if not cnp.PyArray_CheckExact(x) and isinstance(x, SCALAR_TYPES):
+        if traits.in_place or request.code == ALL_GATHER:
+            x, finish = box_scalar(x)
+            request.finish = finish if in_place else None
+    cdef Descriptor source = describe(x, in_place and writes)
+    request.source = source
+    sign(request, source)
+    if traits.reduces:
+        request.reduction = parse_reduction(op)
+        check_reduction(source.data_type, request.reduction)
+        request.digest = mix(request.digest, request.reduction)
+    if in_place:
+        request.target, request.result = source if writes else None, source.value
+    elif writes:
+        request.shape, request.allocates = shape_of_output(traits, source, group.size), out is None
+        if out is not None:
+            request.target = describe(out, True)
+            require_like(request.target, "out", source, request.shape)
+            request.result = request.target.value
+    elif traits.in_place:
+        request.result = out
+    return 0
+
+
+cdef inline Request request_for(Group group, int code, x, out, op, root):
+    cdef Request request = new_request(group, code, root)
+    if TRAITS[code].data == OBJECTS:
+        describe_objects(group, request, x)
+    elif TRAITS[code].data == UNEVEN:
+        describe_uneven(group, request, x, out)
+    elif code == SCATTER:
+        describe_scatter(group, request, x, out)
+    elif code != BARRIER:
+        describe_dense(group, request, x, out, op)
+    request.plan = group.plan_for(request)
+    return request

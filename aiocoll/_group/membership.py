@@ -1,0 +1,213 @@
+"""Making a group: a world's first, and others from it."""
+
+import itertools
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self, TypeVar, Unpack
+
+import numpy as np
+
+from aiocoll._arrays.dtypes import Array
+from aiocoll._core.native import Operation, Work, future_of, parse_integer, parse_rank
+from aiocoll._faults.members import WORLD_CONTEXT
+from aiocoll._optypes import CollectiveOptions
+from aiocoll._plans.select import Planner
+from aiocoll._plans.steps import Topology
+from aiocoll._world.options import Options
+from aiocoll._world.runtime import OpenGroup, Runtime
+
+T = TypeVar("T")
+# Between hosts a message costs more than one more round does.
+_RADIX_ON_ONE_HOST, _RADIX_ACROSS_HOSTS = 8, 4
+
+
+def new_context() -> int:
+    """What each member proposes as the number of a new group. The first member's counts."""
+    return secrets.randbits(62) + WORLD_CONTEXT + 1
+
+
+def _settle(work: "Work[Any]") -> None:
+    if (future := future_of(work)).is_done:
+        future.evaluate()
+
+
+class Membership(OpenGroup):
+    _runtime: Runtime
+    _options: Options
+    _unsettled: "set[Work[Any]]"
+    _subgroup_numbers: "itertools.count[int]"
+    _shrink_numbers: "itertools.count[int]"
+
+    @classmethod
+    def _make(
+        cls,
+        runtime: Runtime,
+        options: Options,
+        context: int,
+        members: Sequence[int],
+        label: str,
+        *,
+        hidden: bool = False,
+    ) -> Self:
+        network, group = runtime.network, cls.__new__(cls)
+        group._closed = True  # Until it is whole.
+        group._runtime, group._options, group._serializer = runtime, options, options.serializer
+        group._label, group._unsettled, group._hidden = label, set(), hidden
+        group._subgroup_numbers, group._shrink_numbers = itertools.count(1), itertools.count()
+        tuning, hosts = network.tuning, tuple(network.hosts_for_plans[peer] for peer in members)
+        spans_hosts = len(set(hosts)) > 1
+        radix = tuning.radix or (_RADIX_ACROSS_HOSTS if spans_hosts else _RADIX_ON_ONE_HOST)
+        topology = Topology(
+            members.index(network.rank), len(members), hosts if spans_hosts else None
+        )
+        planner = Planner(topology, tuning.inline_bytes)
+        group._open(
+            runtime.engine, context, members, planner, radix, options.timeout, options.sync_op
+        )
+        runtime.add_group(group, is_world=context == WORLD_CONTEXT)
+        group._closed = False
+        return group
+
+    @classmethod
+    def _world(cls, runtime: Runtime, options: Options) -> Self:
+        everyone = range(len(runtime.network.routes))
+        return cls._make(runtime, options, WORLD_CONTEXT, everyone, "world")
+
+    def _subgroup(self, context: int, members: Sequence[int]) -> Self:
+        label = f"{self._label}/{next(self._subgroup_numbers)}"
+        return self._make(self._runtime, self._options, context, members, label)
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's place among the members on its host."""
+        return self._neighbours.index(self.rank)
+
+    @property
+    def _neighbours(self) -> list[int]:
+        """The members on this host."""
+        hosts = [self._runtime.network.hosts[peer] for peer in self._members]
+        return [member for member, host in enumerate(hosts) if host == hosts[self.rank]]
+
+    def split(
+        self, color: int | None, key: int = 0, **options: Unpack[CollectiveOptions]
+    ) -> "Work[Self | None]":
+        """Divide the group into subgroups. Every member calls.
+
+        Args:
+            color: Members with the same integer form a group. None joins no group.
+            key: An integer that orders the new group. Ties keep this group's order.
+
+        Returns:
+            A Work for this rank's new group, or for None.
+
+        Raises:
+            TypeError, ValueError: A bad argument. The other ranks get a `MismatchError`.
+
+        Cancelling ends only the wait, and the group is made all the same. `ProcessGroup` lists the
+        keywords and the Work's errors.
+        """
+
+        def choose(table: Array) -> list[int]:
+            alike = np.flatnonzero((table[:, 0] == 1) & (table[:, 1] == color)).tolist()
+            return sorted(alike, key=lambda member: table[member, 2]) if color is not None else []
+
+        with self._refusing("split", **options):
+            row = [color is not None, 0 if color is None else parse_integer(color, "color")]
+            row.append(parse_integer(key, "key"))
+            if any(not -(2**63) <= number < 2**63 for number in row):
+                raise ValueError("color and key must fit in 64 bits")
+        return self._regroup("split", "", row, choose, options)
+
+    def new_group(
+        self, ranks: Iterable[int], **options: Unpack[CollectiveOptions]
+    ) -> "Work[Self | None]":
+        """Make one subgroup. Every member calls, with the same list.
+
+        Args:
+            ranks: Ranks of this group, in the order that they are to have.
+
+        Returns:
+            A Work for the new group on those ranks, and for None on the others.
+
+        Raises:
+            TypeError, ValueError: A bad argument. The other ranks get a `MismatchError`.
+
+        Cancelling ends only the wait, and the group is made all the same. `ProcessGroup` lists the
+        keywords and the Work's errors.
+        """
+        with self._refusing("new_group", **options):
+            chosen = [parse_rank(rank, self.size, "each of ranks") for rank in ranks]
+            if len(set(chosen)) < len(chosen):
+                raise ValueError(f"ranks names a rank twice: {chosen}")
+        return self._regroup("new_group", str(chosen), [], lambda _table: chosen, options)
+
+    def _regroup(
+        self,
+        op_type: str,
+        signature: str,
+        row: list[int],
+        choose: Callable[[Array], list[int]],
+        options: CollectiveOptions,
+    ) -> "Work[Self | None]":
+        def finish(table: Array) -> Any:
+            if self.rank not in (chosen := choose(table)):
+                return None
+            return self._subgroup(int(table[chosen[0], -1]), [self._members[m] for m in chosen])
+
+        return self._agree(op_type, signature, [*row, new_context()], finish, options)
+
+    def _agree(
+        self,
+        op_type: str,
+        signature: str,
+        row: Sequence[int],
+        finish: Callable[[Array], T],
+        options: CollectiveOptions,
+    ) -> "Work[T]":
+        """Gathers each member's `row`. The effects of `finish` come about even if nobody waits."""
+        own, table = np.array(row, np.int64), np.empty((self.size, len(row)), np.int64)
+        work = self._gather_table(op_type, signature, own, table, lambda: finish(table), **options)
+
+        def settle() -> None:
+            _settle(work)
+            self._unsettled.discard(work)
+
+        self._unsettled.add(work)
+        future_of(work).when_done(settle)
+        return work
+
+    def _settle_all(self) -> None:
+        for work in list(self._unsettled):
+            _settle(work)
+
+    def shrink(
+        self,
+        *,
+        sync_op: bool | None = None,
+        use_calc_stream: bool = False,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> "Work[Self]":
+        """Make a group of the members that are still there. All of them must call.
+
+        It works on a group whose collectives have failed.
+
+        Args:
+            timeout: Members that have not called when the first caller's is over are left out.
+
+        Returns:
+            A Work for the new group, which is the same on each survivor and keeps their order. On a
+            rank that was left out, it raises `OperationTimeout`.
+
+        Raises:
+            GroupClosedError: This rank has closed the group.
+
+        Cancelling ends only the wait. `ProcessGroup` lists the other keywords.
+        """
+
+        def start(operation: Operation, seconds: float) -> None:
+            self._runtime.shrinking.begin(operation, next(self._shrink_numbers), seconds)
+
+        return self._manual(
+            "shrink", start, sync_op=sync_op, use_calc_stream=use_calc_stream, timeout=timeout
+        )

@@ -1,0 +1,88 @@
+"""Operations on one flat piece of an array."""
+
+from typing import Any, TypeVar, Unpack
+
+from aiocoll._arrays import describe
+from aiocoll._arrays.parts import flat_piece
+from aiocoll._core.native import Operations, Work, parse_integer
+from aiocoll._optypes import AnySource, CollectiveOptions, MessageOptions
+
+T = TypeVar("T")
+
+
+def _piece(x: Any, num: int, index: int, *, writes: bool = False) -> Any:
+    return flat_piece(describe(x, writes), parse_integer(num, "num"), parse_integer(index, "id"))
+
+
+class PartialOperations(Operations):
+    def send_partial(
+        self, x: Any, dst: int | None, num: int, id: int, **options: Unpack[MessageOptions]
+    ) -> "Work[None]":
+        """Send one of `num` equal pieces of the elements of `x`, in C order.
+
+        Args:
+            x, dst: As for `send`.
+            num, id: The number of pieces, and which to send.
+
+        Returns:
+            A Work for None.
+
+        Raises:
+            ValueError: The elements do not divide into `num` pieces, or there is no piece `id`.
+
+        Its other errors, and cancelling, are those of `send`.
+        """
+        return self.send(x if dst is None else _piece(x, num, id), dst, **options)
+
+    def recv_partial(
+        self,
+        out: T,
+        src: int | AnySource | None,
+        num: int,
+        id: int,
+        **options: Unpack[MessageOptions],
+    ) -> "Work[T]":
+        """Fill one of `num` equal pieces of the elements of `out`, in C order.
+
+        Args:
+            out, src: As for `recv`.
+            num, id: The number of pieces, and which to fill.
+
+        Returns:
+            A Work for `out`.
+
+        Raises:
+            ValueError: The elements do not divide into `num` pieces, or there is no piece `id`.
+
+        Its other errors, and cancelling, are those of `recv`.
+        """
+        return self.recv(out if src is None else _piece(out, num, id, writes=True), src, **options)
+
+    def all_gather_partial(
+        self, out: T, x: Any, num: int, id: int, **options: Unpack[CollectiveOptions]
+    ) -> "Work[T]":
+        """Fill flat piece `j` of `out` from that of rank `j`'s `x`.
+
+        Args:
+            out, x: Arrays with the same number of elements. They may be one array.
+            num, id: The group's size, and this rank.
+
+        Returns:
+            A Work for `out`.
+
+        Raises:
+            ValueError: The elements do not divide among the ranks, or `num` or `id` is wrong.
+
+        Its other errors, and cancelling, are those of `all_gather`.
+        """
+        with self._refusing("all_gather", **options):
+            piece = _piece(x, num, id)
+            if (num, id) != (self.size, self.rank):
+                raise ValueError(
+                    f"num and id must be the group's size and this rank, {self.size} and "
+                    f"{self.rank}; not {num} and {id}"
+                )
+            target, count = describe(out, True), piece.size * num
+            if target.size != count:
+                raise ValueError(f"out must have {count} elements, like x; not {target.size}")
+        return self.all_gather(piece, out=target.reshaped([num, piece.size]), **options)

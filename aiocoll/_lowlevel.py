@@ -1,0 +1,146 @@
+"""All that graph, parallel, torch and testing may use beyond the public names.
+
+It is private too: it marks what those layers depend on, so that the rest is free to change.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from types import CodeType
+from typing import Any, cast
+
+from aiocoll._arrays import Descriptor, describe, joined
+from aiocoll._arrays.adapters import converter_to_kind_of, locate
+from aiocoll._arrays.descriptor import at_address
+from aiocoll._arrays.dtypes import name_of as name_of_dtype
+from aiocoll._arrays.parts import one_per_rank, require_alike, split_rows
+from aiocoll._arrays.torch_tensors import is_tensor
+from aiocoll._core.native import Work, future_of, parse_integer, require_reduction
+from aiocoll._cuda import seam
+from aiocoll._cuda.arrays import device_of, empty_like
+from aiocoll._cuda.choice import parse_device
+from aiocoll._errors import CommandError, CommunicationError, name_ranks
+from aiocoll._group.membership import new_context
+from aiocoll._group.process_group import ProcessGroup
+from aiocoll._init import restart_world_numbers
+from aiocoll._launch.job import Job, RankExit
+from aiocoll._launch.mpirun import find_mpirun
+from aiocoll._optypes import OP_TYPES, Data, Kind, OpType
+from aiocoll._os import fork, memory_files, sockets
+from aiocoll._os.processes import host_identity
+from aiocoll._world import launchers, runtime, service, shutdown, trace
+from aiocoll._world.options import GroupOptions
+from aiocoll._world.shutdown import close_all
+from aiocoll.transports.mpi._bootstrap import abandoned_collectives as abandoned_mpi_collectives
+
+__all__ = [
+    "OP_TYPES",
+    "SERVICE_FILE",
+    "CommandError",
+    "Data",
+    "Descriptor",
+    "GroupOptions",
+    "Job",
+    "Kind",
+    "OpType",
+    "RankExit",
+    "abandoned_mpi_collectives",
+    "abort",
+    "at_address",
+    "close_all",
+    "converter_to_kind_of",
+    "describe",
+    "device_of",
+    "empty_like",
+    "find_mpirun",
+    "follow",
+    "fork",
+    "hide_from_stream",
+    "host_identity",
+    "is_over",
+    "is_tensor",
+    "joined",
+    "launchers",
+    "locate",
+    "memory_files",
+    "name_of_dtype",
+    "name_ranks",
+    "new_context",
+    "one_per_rank",
+    "open_groups",
+    "parse_device",
+    "parse_integer",
+    "refuse",
+    "refusing",
+    "require_alike",
+    "require_reduction",
+    "restart_world_numbers",
+    "seam",
+    "set_site",
+    "sockets",
+    "spans_hosts",
+    "split_rows",
+    "subgroup",
+    "trace",
+    "unfinished_calls",
+]
+
+SERVICE_FILE = service.__file__  # A stack with a frame from it is the service thread's.
+
+
+def refusing(group: ProcessGroup, op_type: str) -> AbstractContextManager[None, None]:
+    """A context for making a collective's arguments. An exception there refuses the call."""
+    return group._refusing(op_type)
+
+
+def refuse(
+    group: ProcessGroup, op_type: str, error: BaseException, name: str | None = None
+) -> None:
+    """In place of a collective that this rank will not call. The peers' errors quote `error`."""
+    with suppress(TypeError, ValueError, CommunicationError):  # The call had no turn to take.
+        group._refuse(op_type, error, name=name)
+
+
+def is_over(work: "Work[Any]") -> bool:
+    """Unlike `is_completed`, it neither moves data nor copies a message."""
+    return future_of(work).is_done
+
+
+def follow(work: "Work[Any]", callback: Callable[[], object]) -> None:
+    """Call back once it is over, well or not, on whichever thread finds it so."""
+    future_of(work).follow(callback)
+
+
+def set_site(work: "Work[Any]", code: CodeType, instruction: int) -> None:
+    """Show this place as the line of its call."""
+    future_of(work).set_site(code, instruction)
+
+
+def subgroup(world: ProcessGroup, context: int, members: Sequence[int]) -> ProcessGroup:
+    """With no collective. Each member gives the same world ranks, and the same `new_context()`."""
+    return world._subgroup(context, members)
+
+
+def spans_hosts(world: ProcessGroup) -> bool:
+    return len(world._neighbours) < world.size
+
+
+def open_groups(world: ProcessGroup | None = None) -> list[ProcessGroup]:
+    """Those of one world, or of the whole process."""
+    groups = shutdown.open_groups() if world is None else world._runtime.groups()
+    return cast(list[ProcessGroup], groups)
+
+
+def abort(group: ProcessGroup, error: BaseException) -> None:
+    """The peers' errors quote `error`."""
+    group._abort_for(error)
+
+
+def unfinished_calls(group: ProcessGroup) -> list[str]:
+    """The oldest few, as text."""
+    kinds = [Kind.COLLECTIVE, Kind.SEND, Kind.RECEIVE, Kind.MANUAL]
+    return [f"{operation.call()} in {group._title}" for operation in group._unfinished(kinds)]
+
+
+def hide_from_stream(world: ProcessGroup) -> None:
+    """It will not be the default group of `aiocoll.stream`."""
+    runtime.pass_over(world)
