@@ -10,6 +10,8 @@ ENGINE = "aiocoll/_core/engine"
 # No -march: the kernels choose their instructions at run time. No fused multiply-add: every
 # processor must round alike.
 FLAGS = ["-std=gnu11", "-O3", "-flto=auto", "-ffp-contract=off", "-fvisibility=hidden", "-fno-plt"]
+# The path of a small call is many short functions, which the compiler would take for cold.
+INLINE = ("CYTHON_INLINE", "inline __attribute__((always_inline))")
 
 
 def extension(name: str, *sources: str) -> Extension:
@@ -18,13 +20,18 @@ def extension(name: str, *sources: str) -> Extension:
         list(sources),
         include_dirs=[
             ENGINE,
+            "aiocoll/_core",
             "aiocoll/_arrays",
             "transports/shm",
             "transports/mpi",
             numpy.get_include(),
         ],
-        depends=glob(f"{ENGINE}/*.h") + glob("transports/*/*.h") + glob("aiocoll/_arrays/*.h"),
-        define_macros=[("_GNU_SOURCE", "1"), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+        depends=glob(f"{ENGINE}/*.h") + glob("transports/*/*.h") + glob("aiocoll/*/*.h"),
+        define_macros=[
+            ("_GNU_SOURCE", "1"),
+            INLINE,
+            ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
+        ],
         extra_compile_args=FLAGS,
         extra_link_args=FLAGS,
     )

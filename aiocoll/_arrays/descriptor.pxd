@@ -1,4 +1,5 @@
 cimport cython
+cimport numpy as cnp
 from libc.stdint cimport int64_t, intptr_t, uint32_t, uint64_t, uintptr_t
 
 cdef extern from "extent.h":
@@ -41,7 +42,7 @@ cdef class Descriptor:
     cpdef object to_numpy(self)
 
 
-cdef DataType data_type_of(dtype)
+cdef DataType data_type_of(cnp.dtype dtype)
 cdef bint is_cupy(Descriptor array) noexcept
 cpdef Descriptor describe(x, bint writes=*)
 cpdef Descriptor joined(parts, shape, dtype, value=*)

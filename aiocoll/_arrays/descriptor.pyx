@@ -46,9 +46,9 @@ cdef list BUILT_IN = [DataType(cnp.PyArray_DescrFromType(n)) for n in range(<int
 
 @cython.boundscheck(False)
 @cython.wraparound(False)
-cdef DataType data_type_of(dtype):
-    cdef int number = (<cnp.dtype?>dtype).type_num
-    if number < <int>cnp.NPY_OBJECT and cnp.PyArray_IsNativeByteOrder((<cnp.dtype>dtype).byteorder):
+cdef DataType data_type_of(cnp.dtype dtype):
+    cdef int number = dtype.type_num
+    if number < <int>cnp.NPY_OBJECT and cnp.PyArray_IsNativeByteOrder(dtype.byteorder):
         return <DataType>BUILT_IN[number]
     return cached_data_type(dtype)
 
@@ -187,7 +187,7 @@ cdef inline bint is_packed(Descriptor array, int first, int direction) noexcept:
     return True
 
 
-cdef inline Descriptor measured(Descriptor array):
+cdef Descriptor measured(Descriptor array):
     cdef int64_t itemsize = array.data_type.stored_bytes
     array.size = 1
     for axis in range(array.ndim):
@@ -202,18 +202,25 @@ cdef inline Descriptor measured(Descriptor array):
     return array
 
 
-cdef inline Descriptor of_ndarray(cnp.ndarray x, owner, value):
-    cdef DataType data_type = data_type_of(<object>cnp.PyArray_DESCR(x))
-    cdef Descriptor array = new_descriptor(x.ndim, data_type, owner, value, HOST)
+cdef inline Descriptor of_ndarray(cnp.ndarray x, value):
+    cdef DataType data_type = data_type_of(<cnp.dtype>cnp.PyArray_DESCR(x))
+    cdef Descriptor array = new_descriptor(x.ndim, data_type, x, value, HOST)
+    cdef int64_t size = 1
     array.data, array.is_writable = cnp.PyArray_BYTES(x), cnp.PyArray_ISWRITEABLE(x)
     for axis in range(array.ndim):
         array.lengths[axis], array.steps[axis] = x.shape[axis], x.strides[axis]
-    return measured(array)
+        size *= x.shape[axis]
+    if not cnp.PyArray_IS_C_CONTIGUOUS(x):
+        return measured(array)
+    array.size, array.is_dense = size, True
+    array.extent.low = <uintptr_t>array.data
+    array.extent.high = array.extent.low + size * data_type.stored_bytes
+    return array
 
 
 def from_numpy(cnp.ndarray x not None, value):
     """Of any dtype, and so not yet fit for an operation."""
-    return of_ndarray(x, x, value)
+    return of_ndarray(x, value)
 
 
 cpdef Descriptor at_address(uintptr_t address, shape, strides, dtype, owner, value,
@@ -261,7 +268,7 @@ cpdef Descriptor describe(x, bint writes=False):
     """An operation's argument. Raises TypeError or ValueError if it cannot serve as one."""
     cdef Descriptor array
     if cnp.PyArray_CheckExact(x):
-        array = of_ndarray(<cnp.ndarray>x, x, x)
+        array = of_ndarray(<cnp.ndarray>x, x)
     elif type(x) is Descriptor:
         array = <Descriptor>x
     elif type(x) is cupy_type:
@@ -271,7 +278,7 @@ cpdef Descriptor describe(x, bint writes=False):
         array = adapt(x, writes)
     if array.data_type.has_objects:
         dtypes.describe(array.dtype)
-    if writes:
+    if writes and not (array.is_dense and array.is_writable):
         require_writable(array)
     return array
 

@@ -71,9 +71,11 @@ cdef bint note_call_site(Operation operation) noexcept:
     return in_coroutine
 
 
-cdef Reduction parse_reduction(op) except *:
-    if op is SUM:
-        return REDUCE_SUM
+cdef inline Reduction parse_reduction(op) except *:
+    return REDUCE_SUM if op is SUM else look_up_reduction(op)
+
+
+cdef Reduction look_up_reduction(op) except *:
     if not isinstance(op, str):
         raise TypeError(f"op must be an aiocoll.ReduceOp or its lower-case name, not {op!r}")
     code = REDUCTION_CODES.get(op)
@@ -90,14 +92,26 @@ cpdef object parse_integer(value, str role):
     return operator.index(value)
 
 
+cdef inline int64_t small_integer(value) noexcept:
+    """-1 unless it is an int that fits."""
+    cdef int overflow
+    return PyLong_AsLongAndOverflow(value, &overflow) if type(value) is int else -1
+
+
 cpdef int parse_rank(value, int size, str role) except -2:
+    cdef int64_t small = small_integer(value)
+    if 0 <= small < size:
+        return small
     rank = parse_integer(value, role)
     if not 0 <= rank < size:
         raise ValueError(f"{role} must be a rank of this group, from 0 to {size - 1}; not {rank}")
     return rank
 
 
-cdef uint64_t parse_tag(value) except 0:
+cdef inline uint64_t parse_tag(value) except 0:
+    cdef int64_t small = small_integer(value)
+    if 0 <= small < <int64_t>TAG_KEY:
+        return <uint64_t>small | TAG_KEY
     tag = parse_integer(value, "tag")
     if not 0 <= tag <= MAX_TAG:
         raise ValueError(f"tag must be from 0 to {MAX_TAG}, not {tag}")

@@ -101,8 +101,8 @@ cdef extern from "engine.h" nogil:
         void *owner
         Outcome outcome
         bint was_matched
-    Op *op_new(OpKind, Context *, int64_t)
-    void op_release(Op *)
+    Op *op_new(OpKind, Context *, int64_t, void **)
+    void op_release(Op *, void **)
     Uneven *uneven_new(Op *, int, int, int)
     uint64_t count_finish()
     void count_failure()

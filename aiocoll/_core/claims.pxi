@@ -11,7 +11,7 @@ cdef void list_rival(Claim *claim, void *rivals) noexcept:
     (<list>rivals).append(<object>claim.array)
 
 
-cdef int check_rivals(Operation operation, Claim *claim, Descriptor array) except -1:
+cdef int check_rivals(Operation operation, Claim *claim) except -1:
     cdef list rivals = []
     cdef Operation rival
     claims_search(written_memory, claim, list_rival, <void *>rivals)
@@ -21,7 +21,9 @@ cdef int check_rivals(Operation operation, Claim *claim, Descriptor array) excep
         rival = rivals[index]
         if rival.is_over() and not rival.lent:
             rival.make_way(claim.writes)
-        elif follows_on_stream(operation, rival) or not array.overlaps(rivals[index + 1]):
+        elif follows_on_stream(operation, rival):
+            continue
+        elif not describe(<object>claim.array).overlaps(describe(rivals[index + 1])):
             continue
         elif rival is operation:
             raise ValueError("two of this call's output arrays overlap")
@@ -33,20 +35,20 @@ cdef int check_rivals(Operation operation, Claim *claim, Descriptor array) excep
     return 0
 
 
-cdef inline int stake_claim(Operation operation, Descriptor array, bint writes) except -1:
-    """The operation must keep the descriptor alive."""
+cdef inline int stake_claim(Operation operation, array, Extent *extent, bint writes) except -1:
+    """`array` is a descriptor or a plain array, which the operation must keep alive."""
     cdef Claim *claim = &operation.first_claim
-    if array.extent.low == array.extent.high:
+    if extent.low == extent.high:
         return 0
     if operation.claims:
         claim = <Claim *>allocate(sizeof(Claim))
-    claim.extent, claim.writes = array.extent, writes
+    claim.extent, claim.writes = extent[0], writes
     claim.owner, claim.array = <void *>operation, <void *>array
     claim.next_of_owner = operation.claims
     operation.claims = claim
     cdef bint alone = written_memory == NULL and (read_memory == NULL or not writes)
     claims_insert(&written_memory if writes else &read_memory, claim)
-    return 0 if alone else check_rivals(operation, claim, array)
+    return 0 if alone else check_rivals(operation, claim)
 
 
 cdef inline void drop_claims(Operation operation) noexcept:
@@ -64,7 +66,7 @@ cdef bint is_written_by(Operation writer, Descriptor array) except -1:
     cdef Claim *claim = writer.claims if writer is not None else NULL
     while claim:
         if claim.writes and extents_may_overlap(&claim.extent, &array.extent):
-            if array.overlaps(<Descriptor>claim.array):
+            if array.overlaps(describe(<object>claim.array)):
                 return True
         claim = claim.next_of_owner
     return False
@@ -88,7 +90,7 @@ cdef int attach(Operation operation, View *view, Descriptor array, bint writes,
     else:
         view_init(view, array.data, itemsize, array.ndim, array.lengths, array.steps,
                   array.data_type.byte_order)
-    return stake_claim(operation, array, writes)
+    return stake_claim(operation, array, &array.extent, writes)
 
 
 cdef Descriptor allocate_output(Operation operation, Request request):
@@ -102,18 +104,20 @@ cdef Descriptor allocate_output(Operation operation, Request request):
     return operation.keep(describe(array))
 
 
-cdef inline bint is_own_piece(Operation operation, Request request) noexcept:
-    """Whether the input already is this rank's piece of the output, where it is safe."""
+cdef int attach_input(Operation operation, Request request, Descriptor source) except -1:
+    """After the output. An input that already is this rank's piece of that is safe there."""
     cdef View *output = &operation.views[1]
-    cdef Descriptor source = request.source
     cdef int piece = operation.group.rank if TRAITS[request.code].gathers else 0
-    return (
+    if (
         not (TRAITS[request.code].deals or output.scattered or source.data_type.byte_order)
         and source.is_dense and source.data == output.data + piece * request.nbytes
-    )
+    ):
+        view_init_dense(operation.views, source.data, request.nbytes, source.data_type.wire_bytes)
+        return 0
+    return attach(operation, operation.views, source, False, operation)
 
 
-cdef inline int attach_dense(Operation operation, Request request) except -1:
+cdef int attach_dense(Operation operation, Request request) except -1:
     """View 0 is the input, and view 1 the output if that is another array."""
     cdef Descriptor source = request.source, target = request.target
     if source is not None and not request.allocates and (target is None or target is source):
@@ -123,9 +127,8 @@ cdef inline int attach_dense(Operation operation, Request request) except -1:
     if target is None:
         return 0
     attach(operation, &operation.views[1], target, True, None)
+    if source is not None:
+        return attach_input(operation, request, source)
     # Off the root of a scatter, the handshake still needs the size of the input.
-    if source is None or is_own_piece(operation, request):
-        view_init_dense(operation.views, NULL if source is None else source.data, request.nbytes,
-                        target.data_type.wire_bytes)
-        return 0
-    return attach(operation, operation.views, source, False, operation)
+    view_init_dense(operation.views, NULL, request.nbytes, target.data_type.wire_bytes)
+    return 0

@@ -94,11 +94,11 @@ cdef int claim_on_device(DeviceCall call, Descriptor array, bint writes,
     if is_written_by(writer, array):
         call.overlaps = True
         return 0
-    return stake_claim(call.handshake, array, writes)
+    return stake_claim(call.handshake, array, &array.extent, writes)
 
 
-cdef Work start_on_device(Work work, stream):
-    cdef Operation operation = <Operation>work.future
+cdef Work start_on_device(Operation operation, stream):
+    cdef Work work = work_for(operation)
     cdef Request request = operation.request
     cdef DeviceCall call
     if request.parts is not None:
@@ -108,7 +108,7 @@ cdef Work start_on_device(Work work, stream):
             claim_on_device(call, array, True, None)
         for array in request.parts:
             claim_on_device(call, array, False, operation)
-        return work_for(call.side.start(call))
+        return launch(call)
     first = request.source if request.target is None else request.target
     call = new_device_call(work, first, stream)
     call.source, call.target = request.source, request.target
@@ -120,7 +120,13 @@ cdef Work start_on_device(Work work, stream):
         claim_on_device(call, call.target, True, None)
     if call.source is not None and call.source is not call.target:
         claim_on_device(call, call.source, False, operation)
-    return work_for(call.side.start(call))
+    return launch(call)
+
+
+cdef Work launch(DeviceCall call):
+    cdef Work work = work_for(call.side.start(call))
+    call.handshake.launches = True
+    return end_device_call(work, call.handshake)
 
 
 cdef inline Work end_device_call(Work work, Operation operation):

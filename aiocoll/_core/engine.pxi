@@ -187,7 +187,7 @@ cdef class Engine:
         finally:
             self.pumping = False
 
-    cdef int after_call(self) except -1:
+    cdef inline int after_call(self) except -1:
         """Send what a call has queued, and see that someone polls for the answer."""
         if self.queues:
             self.pump(False)

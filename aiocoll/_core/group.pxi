@@ -18,8 +18,7 @@ cdef class Group:
     cdef int64_t timeout
     cdef int default_sync  # -1: by whether a loop is running
     cdef dict plans
-    cdef const Plan *recent_plans[<int>MOST_OP_TYPES]
-    cdef int recent_choices[<int>MOST_OP_TYPES]
+    cdef list recent  # Requests, by `recent_index`.
     cdef int64_t size_limits[<int>MOST_OP_TYPES][2]
     cdef readonly object _planner
     cdef readonly int rank, size
@@ -33,7 +32,7 @@ cdef class Group:
               sync_op):
         self.rank, self.size, _ = planner.topology
         self._context, self._members = context, tuple(members)
-        self._planner, self.plans = planner, {}
+        self._planner, self.plans, self.recent = planner, {}, [None] * RECENT_REQUESTS
         for code, op_type in enumerate(OP_TYPE_LIST):
             limits = planner.size_limits(op_type) or [-1, NEVER]
             self.size_limits[code][0], self.size_limits[code][1] = limits
@@ -51,7 +50,7 @@ cdef class Group:
         if self.context and not self.engine.is_inherited():
             context_release(self.engine.c, self.context)
 
-    cdef inline const Plan *plan_for(self, Request request) except NULL:
+    cdef const Plan *plan_for(self, Request request) except NULL:
         # The data of a dense collective on a device moves by other means, after a handshake.
         cdef int code = request.code
         if request.on_device and TRAITS[code].data == DENSE:
@@ -61,21 +60,23 @@ cdef class Group:
         cdef bint has_out = request.target is not None and request.target is not request.source
         return self.plan_of(code, max(request.root, 0), TRAITS[code].in_place and not has_out, size)
 
-    cdef inline const Plan *plan_of(self, int code, int root, bint in_place, int size) except NULL:
-        cdef int choice = 8 * root + 4 * in_place + size
-        if self.recent_plans[code] == NULL or self.recent_choices[code] != choice:
-            plan = self.plans.get((code, choice))
-            if plan is None:
-                plan = self._planner.plan(OP_TYPE_LIST[code], root, in_place, size)
-                plan = self.plans.setdefault((code, choice), plan)
-            self.recent_plans[code] = <const Plan *><const char *>plan
-            self.recent_choices[code] = choice
-        return self.recent_plans[code]
+    cdef const Plan *plan_of(self, int code, int root, bint in_place, int size) except NULL:
+        cdef int64_t choice = ((<int64_t>root * 2 + in_place) * 4 + size) * MOST_OP_TYPES + code
+        plan = self.plans.get(choice)
+        if plan is None:
+            plan = self._planner.plan(OP_TYPE_LIST[code], root, in_place, size)
+            plan = self.plans.setdefault(choice, plan)
+        return <const Plan *><const char *>plan
+
+    @cython.boundscheck(False)
+    @cython.wraparound(False)
+    cdef inline Request recent_at(self, int index):
+        return <Request>self.recent[index]
 
     cdef inline Operation new_operation(self, OpKind kind, int code):
         cdef Operation operation = Operation.__new__(Operation)
         operation.group = self
-        operation.op = op_new(kind, self.context, clock_now())
+        operation.op = op_new(kind, self.context, clock_now(), &spare_op)
         operation.op.op_type, operation.op.owner = code, <void *>operation
         operation.op.views, operation.op.view_count = operation.views, 2
         operation.declared_peer = ANY_RANK
@@ -118,21 +119,34 @@ cdef class Group:
         operation.submitted = True
         engine_submit(self.engine.c, operation.op)
 
-    cdef inline Work proceed(self, Work work, Operation operation, int64_t nbytes):
+    cdef inline Work proceed(self, Future future, Operation operation, int64_t nbytes):
+        """Makes the Work only now, while the first frames are on their way."""
+        cdef Work work = None
+        try:
+            work = work_for(future)
+        finally:
+            if work is None:
+                operation.drop()
         self.engine.after_call()
-        if operation.synchronous:
-            Future.wait(work.future, None)
-        elif operation.explicitly_async and nbytes >= HAND_OFF_BYTES:
-            self.engine.hand_off(False)
+        if not operation.synchronous:
+            if operation.explicitly_async and nbytes >= HAND_OFF_BYTES:
+                self.engine.hand_off(False)
+        elif future is operation:
+            operation.observed = True
+            block_on(operation, operation, NEVER)
+            operation.take()
+        else:
+            future.wait(None)
         return work
 
-    cdef inline int load(self, Operation operation, Request request) except -1:
+    cdef inline int load(self, Operation operation, Request request, x, out) except -1:
         cdef Op *op = operation.op
         cdef Descriptor array
         operation.request, operation.subject = request, request.subject
-        operation.value, operation.make_value = request.result, request.finish
         op.digest, op.plan = mix(op.digest, request.digest), request.plan
         op.peer = operation.declared_peer = request.root
+        if not request.is_reusable:
+            operation.value, operation.make_value = request.result, request.finish
         if request.parts is not None:
             operation.has_payloads = request.on_device or (
                 request.received_count and request.outputs is None
@@ -142,30 +156,34 @@ cdef class Group:
             array = <Descriptor>request.subject
             op.dtype, op.count = array.data_type.code, array.size
             op.element, op.reduction = <Element>array.data_type.element, request.reduction
+        if request.is_reusable:
+            return attach_again(operation, request, x, out)
         return 0 if request.on_device else attach_dense(operation, request)
 
     cdef Work collective(self, int code, x, out, op, root, sync_op, use_calc_stream, name, timeout,
                          stream, Amend amend=NULL):
         cdef Operation operation = self.begin(OP_COLLECTIVE, code, sync_op, use_calc_stream, name)
-        cdef Work work = work_for(operation)
-        cdef Request request
+        cdef int index = -1 if amend else recent_index(code, x, out, root)
+        cdef Request request = None if index < 0 else self.recent_at(index)
         try:
             self.admit(operation, timeout, self.timeout)
-            request = request_for(self, code, x, out, op, root)
-            if amend:
-                amend(request, op)
-            self.load(operation, request)
+            if not serves(request, code, x, out, op, root):
+                request = request_for(self, code, x, out, op, root)
+                if amend:
+                    amend(request, op)
+                elif index >= 0:
+                    keep_for_reuse(self, index, request, x, out, op)
+            self.load(operation, request, x, out)
             if request.on_device:
-                work = start_on_device(work, stream)
+                return start_on_device(operation, stream)
         except BaseException as error:
-            drop_claims(operation)
-            if isinstance(error, Exception) and not operation.submitted:
-                self.refuse(operation, error)
+            if not (operation.submitted or operation.launches):
+                drop_claims(operation)
+                if isinstance(error, Exception):
+                    self.refuse(operation, error)
             raise
-        if request.on_device:
-            return end_device_call(work, operation)
         self.submit(operation)
-        return self.proceed(work, operation, request.nbytes)
+        return self.proceed(operation, operation, request.nbytes)
 
     cdef int refuse(self, Operation refused, error) except -1:
         """Take the call's turn anyway, so that peers get an error and the group stays in step."""
@@ -213,9 +231,21 @@ cdef class Group:
         if operation.is_over():
             operation.value = x if writes else None
             return False
-        cdef Descriptor array = describe(x, writes)
-        operation.subject, operation.value = array, array.value if writes else None
+        cdef int index = recent_index(SEND, x, None, None)
+        if index >= 0 and may_write(receive, x):
+            index = -1
+        cdef Request request = None if index < 0 else self.recent_at(index)
+        if index >= 0 and not serves(request, SEND, x, None, None, None):
+            request = Request.__new__(Request)
+            request.code, request.root, request.source = SEND, ANY_RANK, describe(x)
+            keep_for_reuse(self, index, request, x, None, None)
+        cdef Descriptor array = describe(x, writes) if request is None else request.source
+        operation.subject = array
         operation.op.dtype, operation.op.count = array.data_type.code, array.size
+        if request is not None and request.is_reusable:
+            operation.input, operation.value = x, x if writes else None
+            return attach_plain(operation, operation.views, x, array, writes)
+        operation.value = array.value if writes else None
         if array.device == HOST:
             attach(operation, operation.views, array, writes, receive)
         return array.device != HOST
@@ -224,10 +254,10 @@ cdef class Group:
                       stream):
         cdef Operation operation = self.new_message(kind, code, peer, tag, sync_op, use_calc_stream,
                                                     timeout)
-        cdef Work work = work_for(operation)
         try:
             if TRAITS[code].data != OBJECTS:
                 if self.load_message(operation, x, None):
+                    work = work_for(operation)
                     receive, send = (None, work) if kind == OP_SEND else (work, None)
                     return start_device_messages(receive, send, operation, stream, False)
             elif peer is not None:
@@ -244,14 +274,13 @@ cdef class Group:
         cdef int64_t nbytes = operation.views[0].bytes
         if peer is not None:
             self.submit(operation)
-        return self.proceed(work, operation, nbytes)
+        return self.proceed(operation, operation, nbytes)
 
     cdef Work exchange(self, x, dst, out, src, tag, sync_op, use_calc_stream, timeout, stream):
         cdef Operation send = self.new_message(OP_SEND, SEND, dst, tag, sync_op, use_calc_stream,
                                                timeout)
         cdef Operation receive = self.new_message(OP_RECEIVE, SENDRECV, src, tag, sync_op,
                                                   use_calc_stream, timeout)
-        cdef Work work = work_for(receive), sending = work_for(send)
         cdef bint on_device, sends_from_device
         try:
             on_device = self.load_message(receive, out, None)
@@ -260,8 +289,8 @@ cdef class Group:
                 require_one_place(on_device, sends_from_device)
             if on_device or sends_from_device:
                 return start_device_messages(
-                    work if on_device else None, sending if sends_from_device else None, receive,
-                    stream, dst is not None,
+                    work_for(receive) if on_device else None,
+                    work_for(send) if sends_from_device else None, receive, stream, dst is not None,
                 )
         except BaseException:
             if not (receive.submitted or send.submitted):
@@ -271,10 +300,10 @@ cdef class Group:
         cdef int64_t nbytes = receive.views[0].bytes
         if src is not None:
             self.submit(receive)
-        if dst is not None:
-            self.submit(send)
-            work = work_for(new_send_receive(work, sending))
-        return self.proceed(work, receive, nbytes)
+        if dst is None:
+            return self.proceed(receive, receive, nbytes)
+        self.submit(send)
+        return self.proceed(new_send_receive(work_for(receive), work_for(send)), receive, nbytes)
 
     # For the operations that Python builds.
 
@@ -293,11 +322,14 @@ cdef class Group:
         """An operation that `start(operation, seconds)` carries out, and ends with `finish`."""
         cdef Operation operation = self.begin(OP_MANUAL, CODES[op_type], sync_op, use_calc_stream,
                                               None)
-        cdef Work work = work_for(operation)
         cdef int64_t duration = self.timeout if timeout is None else parse_duration(timeout)
         self.submit(operation)
-        start(operation, duration / 1e9)
-        return self.proceed(work, operation, 0)
+        try:
+            start(operation, duration / 1e9)
+        except BaseException:
+            operation.drop()
+            raise
+        return self.proceed(operation, operation, 0)
 
     def _leave(self, timeout):
         """Start closing. The work finishes once the goodbyes are on their way."""

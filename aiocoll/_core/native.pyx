@@ -8,7 +8,9 @@ cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno
+from cpython.long cimport PyLong_AsLongAndOverflow
 from cpython.pycapsule cimport PyCapsule_GetPointer
+from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_INCREF, PyObject
 from libc.stdint cimport int64_t, intptr_t, uint64_t, uintptr_t
 from libc.stdlib cimport free
@@ -16,12 +18,11 @@ from libc.string cimport memcpy
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 
 from aiocoll._arrays.descriptor cimport (
-    HOST, DataType, Descriptor, data_type_of, describe, extents_may_overlap, is_cupy, joined,
-    require_one_place,
+    HOST, DataType, Descriptor, Extent, data_type_of, describe, extents_may_overlap, is_cupy,
+    joined, require_one_place,
 )
 from aiocoll._core.c_engine cimport *
 
-import _thread
 import asyncio
 import contextlib
 import contextvars
@@ -45,6 +46,11 @@ from aiocoll._errors import CommunicationError, OperationTimeout
 from aiocoll._optypes import ANY, MAX_NAME_BYTES, MAX_TAG, OP_TYPE_LIST, ReduceOp
 from aiocoll._os import fork
 
+cdef extern from "slots.h":
+    void set_am_send(object, void *)
+    void use_free_list(object)
+    void guard_finalizer(object, void *)
+
 cnp.import_array()
 
 include "engine.pxi"
@@ -54,6 +60,7 @@ include "request.pxi"
 include "objects.pxi"
 include "uneven.pxi"
 include "claims.pxi"
+include "reuse.pxi"
 include "future.pxi"
 include "operation.pxi"
 include "combined.pxi"

@@ -1,7 +1,7 @@
 # Operation: the Future that the engine finishes.
 
-cdef object new_lock = _thread.RLock
 cdef object is_finalizing = sys.is_finalizing
+cdef void *spare_op = NULL
 
 
 @cython.final
@@ -11,9 +11,12 @@ cdef class Operation(Future):
 
     cdef Op *op
     cdef readonly Group group
-    cdef Request request  # Of a collective.
+    cdef Request request
+    cdef object input  # If the request does not keep it alive.
     cdef object subject  # The array that a description of the call shows, or that description.
-    cdef object make_value, make_lock
+    cdef object make_value
+    cdef unsigned long maker  # The thread that is making the result, or 0.
+    cdef Future made  # Finished when it stops, if another thread waits for that.
     cdef list kept, payloads
     cdef bytes name
     cdef object code
@@ -21,6 +24,7 @@ cdef class Operation(Future):
     cdef bint submitted, synchronous, explicitly_async, evaluated
     cdef bint has_payloads  # The result is made of memory that the engine allocates.
     cdef bint on_calc_stream
+    cdef bint launches  # The device side has taken the call, so it is too late to refuse it.
     cdef bint lent  # The device side has its arrays, however this operation stands.
     cdef Claim *claims
     cdef Claim first_claim
@@ -39,7 +43,7 @@ cdef class Operation(Future):
             view_clear(&self.op.views[index])
         if self.op.uneven:
             free(self.op.uneven)
-        op_release(self.op)
+        op_release(self.op, &spare_op)
 
     cdef object keep(self, thing):
         if self.kept is None:
@@ -82,7 +86,9 @@ cdef class Operation(Future):
         """End one that was waiting for Python: a diagnosis, or a manual operation."""
         if self.is_over():
             return False
-        self.value, self.error = value, error
+        self.error = error
+        if value is not None:  # Otherwise it may be what keeps a claimed array alive.
+            self.value = value
         engine_conclude(self.group.engine.c, self.op)
         if error is not None:  # The engine takes the end of a manual one for a success.
             count_failure()
@@ -119,6 +125,17 @@ cdef class Operation(Future):
             raise MemoryError(f"no memory for the message of {self.call()}")
         return 0
 
+    cpdef object take(self):
+        if self.op.outcome != OUTCOME_SUCCESS or self.has_payloads or self.make_value is not None:
+            return Future.take(self)
+        if self.holds_message():
+            self.read_message(True)
+        self.evaluated = self.consumed = True
+        self.retire()
+        if self.error is not None:
+            raise self.error
+        return self.value
+
     cpdef consume(self):
         if self.holds_message():
             self.read_message(True)
@@ -136,26 +153,37 @@ cdef class Operation(Future):
         return self.error
 
     cdef int make_result(self) except -1:
-        lock = new_lock()  # First: making it can let another thread in.
-        if self.make_lock is None:
-            self.make_lock = lock
-        with self.make_lock:
-            if self.evaluated:
-                return 0
+        """Once, whichever threads ask. Another tries again if Ctrl-C interrupts the first."""
+        cdef Future made
+        while self.maker and self.maker != <unsigned long>PyThread_get_thread_ident():
+            made = Future()  # First: making it can let the maker go on.
+            if self.maker:
+                made = self.made = made if self.made is None else self.made
+                made.block()
+        if self.evaluated:
+            return 0
+        self.maker = PyThread_get_thread_ident()
+        try:
             if self.holds_message():
                 self.read_message(False)
             try:
-                if self.make_value is not None:
-                    self.value = self.make_value()
-                elif self.op.uneven:
-                    self.value = result_of_parts(self)
-                else:
-                    self.payloads = self.payloads or [take_payload(self.views)]
-                    self.value = load_object(self, self.payloads[0], self.op.peer)
+                self.value = self.new_result()
             except Exception as error:
-                self.value, self.error = None, error
+                self.error = error
             self.evaluated = True
+        finally:
+            self.maker, made, self.made = 0, self.made, None
+            if made is not None:
+                made.finish()
         return 0
+
+    cdef object new_result(self):
+        if self.make_value is not None:
+            return self.make_value()
+        if self.op.uneven:
+            return result_of_parts(self)
+        self.payloads = self.payloads or [take_payload(self.views)]
+        return load_object(self, self.payloads[0], self.op.peer)
 
     cdef object explain(self):
         if self.op.outcome == OUTCOME_WITHDRAWN:
@@ -206,10 +234,12 @@ cdef class Operation(Future):
     def cancelled(self):
         return self.is_over() and self.op.outcome == OUTCOME_WITHDRAWN
 
+    cdef inline bint is_spent(self) noexcept:
+        """Whether its result has been taken, so that dropping it changes nothing."""
+        return self.evaluated and self.observed and not self.holds_message()
+
     cpdef drop(self):
-        if self.evaluated and self.observed and not self.holds_message():
-            return
-        if not self.submitted or self.group.engine.is_inherited():
+        if self.is_spent() or not self.submitted or self.group.engine.is_inherited():
             return
         self.withdraw()
         if self.is_over():
@@ -288,3 +318,6 @@ cdef class Operation(Future):
             "finished_at": op.finished_at, "partner": None if op.peer == ANY_RANK else op.peer,
             "misfit": describe_misfit(self) if has_misfit else "",
         }
+
+
+use_free_list(Operation)

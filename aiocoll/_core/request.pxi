@@ -14,7 +14,7 @@ cdef struct Shape:  # Like another array's, without the tuple that would cost mo
 @cython.final
 @cython.freelist(8)
 cdef class Request:
-    """The checked arguments of one collective. An Operation carries it out."""
+    """The checked arguments of one call. An Operation carries it out."""
 
     cdef int code
     cdef uint64_t digest  # Of all that the ranks must agree on, but for the name.
@@ -31,6 +31,9 @@ cdef class Request:
     cdef Descriptor source, target
     cdef bint allocates  # The target has yet to be made, with this shape.
     cdef Shape shape
+    cdef bint is_reusable  # Its descriptors give only a layout, and each call brings the arrays.
+    cdef object op  # As it was passed.
+    cdef Descriptor output  # `target`, if that was passed as `out`.
 
     # An uneven one. A part is a descriptor or bytes, and has a note if `notes` is set.
     cdef readonly list parts, outputs
@@ -169,7 +172,7 @@ cdef inline int describe_dense(Group group, Request request, x, out, op) except 
     return 0
 
 
-cdef inline Request request_for(Group group, int code, x, out, op, root):
+cdef Request request_for(Group group, int code, x, out, op, root):
     cdef Request request = new_request(group, code, root)
     if TRAITS[code].data == OBJECTS:
         describe_objects(group, request, x)

@@ -6,18 +6,12 @@ cdef extern from *:
     /* The time that awaits may take out of one pass of this thread's loop. */
     typedef struct { int64_t ends; uint64_t number; int is_unpaid; } TimeSlice;
     static _Thread_local TimeSlice time_slice;
-
-    static void set_am_send(PyObject *type, void *send)
-    {
-        ((PyTypeObject *)type)->tp_as_async->am_send = (sendfunc)send;
-    }
     """
     ctypedef struct TimeSlice:
         int64_t ends
         uint64_t number
         bint is_unpaid  # It began without a pass of the loop, and none has come since.
     TimeSlice time_slice
-    void set_am_send(object, void *)
     const int PYGEN_RETURN
 
 # Taking the GIL back from a busy thread costs milliseconds, so the first look keeps it.

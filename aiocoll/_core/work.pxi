@@ -220,3 +220,10 @@ cdef class Work:
 
     def _make_cancelled_error(self):
         return asyncio.CancelledError()
+
+
+cdef bint needs_dropping(Work work) noexcept:
+    return type(work.future) is not Operation or not (<Operation>work.future).is_spent()
+
+
+guard_finalizer(Work, <void *>needs_dropping)

@@ -71,6 +71,12 @@ static inline void *allocate_zeroed(size_t bytes)
     return must_have(calloc(1, bytes ? bytes : 1));
 }
 
+#if defined(__SANITIZE_ADDRESS__)
+#define KEEPS_SPARES false /* so that a use after free shows */
+#else
+#define KEEPS_SPARES true
+#endif
+
 /* One freed record is kept for the next, which is all that a run of small operations needs. */
 static inline void *take_spare(void **spare, size_t bytes)
 {
@@ -81,13 +87,10 @@ static inline void *take_spare(void **spare, size_t bytes)
 
 static inline void keep_spare(void **spare, void *memory)
 {
-#if defined(__SANITIZE_ADDRESS__)
-    free(memory);
-#else
-    if (*spare)
-        free(*spare);
-    *spare = memory;
-#endif
+    if (*spare || !KEEPS_SPARES)
+        free(memory);
+    else
+        *spare = memory;
 }
 
 /* A list head or a node. An unlinked node points at itself, so removing it again is harmless. */

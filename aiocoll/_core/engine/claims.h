@@ -7,7 +7,7 @@
 typedef struct Claim {
     Extent extent;
     bool writes;
-    void *owner, *array; /* the operation, and the array's descriptor */
+    void *owner, *array; /* Python objects */
     struct Claim *next_of_owner;
 
     struct Claim *left, *right;

@@ -78,6 +78,7 @@ void engine_free(Engine *engine)
     free(engine->arrivals.buckets);
     free(engine->spare_entry);
     free(engine->spare_frame);
+    free(engine->spare_message);
     free(engine->scratch[0]);
     free(engine->scratch[1]);
     free(engine->inputs);

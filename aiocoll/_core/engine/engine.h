@@ -180,8 +180,9 @@ typedef struct Op {
     };
 } Op;
 
-Op *op_new(OpKind, Context *, int64_t started);
-void op_release(Op *);
+/* `spare` is NULL, or a place for one freed op that the caller keeps to itself. */
+Op *op_new(OpKind, Context *, int64_t started, void **spare);
+void op_release(Op *, void **spare);
 /* Gives the op its views, all empty. The caller fills in the parts, outputs and labels. */
 Uneven *uneven_new(Op *, int sent_count, int received_count, int expected_count);
 
@@ -189,9 +190,13 @@ Uneven *uneven_new(Op *, int sent_count, int received_count, int expected_count)
    operations tell which finished first, and skip the search for a failure while there is none. */
 extern _Atomic uint64_t finish_count, failure_count;
 
+/* Not one atomic step, which would slow every operation. Threads that race here may
+   get the order of their operations wrong, which then finished at about the same time. */
 static inline uint64_t count_finish(void)
 {
-    return atomic_fetch_add_explicit(&finish_count, 1, memory_order_relaxed) + 1;
+    uint64_t count = atomic_load_explicit(&finish_count, memory_order_relaxed) + 1;
+    atomic_store_explicit(&finish_count, count, memory_order_relaxed);
+    return count;
 }
 
 static inline void count_failure(void) { failure_count++; } /* once the failure can be seen */

@@ -215,7 +215,7 @@ static void reach_verdict(Engine *engine, Op *op)
         if (op->collective.began_cleanly && flags & HANDSHAKE_NO_PAYLOAD)
             tell_all_of_failure(engine, op);
         leave_entry(engine, op);
-        op_release(op);
+        op_release(op, NULL);
     } else if (flags & HANDSHAKE_DISAGREE) {
         end_turn(engine, op, OUTCOME_MISMATCH, ANY_RANK);
     } else if (carries_payload(op)) {
@@ -280,7 +280,7 @@ static void join_entry(Op *op, Entry *entry)
 /* A closing rank answers collectives that it will never call. */
 static Op *stand_in(Entry *entry)
 {
-    Op *op = op_new(OP_COLLECTIVE, entry->context, 0);
+    Op *op = op_new(OP_COLLECTIVE, entry->context, 0, NULL);
     op->key = entry->node.key;
     join_entry(op, entry);
     op->collective.tombstone = true;
@@ -444,7 +444,7 @@ void collectives_drop(Engine *engine, Entry *entry)
     Op *op;
     LIST_EACH(op, &entry->ops, Op, in_entry) {
         leave_entry(engine, op);
-        op_release(op);
+        op_release(op, NULL);
     }
     received_free_all(engine, &entry->unexpected);
     entry_tidy(engine, entry);

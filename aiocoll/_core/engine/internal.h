@@ -137,7 +137,7 @@ struct Engine {
     int64_t inline_bytes;
     int transfers;
     int history_cursor, records_held;
-    void *spare_entry, *spare_frame;
+    void *spare_entry, *spare_frame, *spare_message;
     char *scratch[2];
     const char **inputs; /* room for a pointer per rank */
     bool *inputs_partial;

@@ -31,10 +31,10 @@ void entry_tidy(Engine *engine, Entry *entry)
     }
 }
 
-Op *op_new(OpKind kind, Context *context, int64_t started)
+Op *op_new(OpKind kind, Context *context, int64_t started, void **spare)
 {
     /* Field by field: clearing the whole record costs more than the rest of this function. */
-    Op *op = allocate(sizeof *op);
+    Op *op = spare ? take_spare(spare, sizeof *op) : allocate(sizeof *op);
     op->kind = kind;
     op->context = context;
     op->key = op->digest = op->dtype = op->clock = op->found_dtype = op->finish_order = 0;
@@ -63,11 +63,11 @@ Op *op_new(OpKind kind, Context *context, int64_t started)
     return op;
 }
 
-void op_release(Op *op)
+void op_release(Op *op, void **spare)
 {
     if (atomic_load_explicit(&op->references, memory_order_acquire) == 1
         || atomic_fetch_sub(&op->references, 1) == 1)
-        free(op);
+        spare ? keep_spare(spare, op) : free(op);
 }
 
 static void count_in_flight(Engine *engine, int change)
@@ -261,7 +261,7 @@ void ops_expire(Engine *engine, int64_t now)
     for (int i = 0; i < count; i++) {
         if (op_state(overdue[i]) < STATE_DIAGNOSING)
             expire(engine, overdue[i]);
-        op_release(overdue[i]);
+        op_release(overdue[i], NULL);
     }
     free(overdue);
 }

@@ -49,8 +49,9 @@ static void message_free(Engine *engine, Message *message)
         received_free(engine, message->frame);
     stop_arriving(engine, message);
     list_remove(&message->in_entry);
-    free(message->heap);
-    free(message);
+    if (message->heap)
+        free(message->heap);
+    keep_spare(&engine->spare_message, message);
 }
 
 static inline int source_of(const Message *message)
@@ -235,7 +236,7 @@ static void cancel_arrival(Engine *engine, Message *message)
         list_remove(&op->in_entry);
         list_insert_before(op->entry->ops.next, &op->in_entry);
     }
-    op_release(op);
+    op_release(op, NULL);
 }
 
 void arrivals_cancel(Engine *engine, Context *context, int peer)
@@ -253,7 +254,7 @@ static void accept_rts(Engine *engine, ReceivedFrame *frame)
 {
     const Header *header = &frame->header;
     Context *context = context_require(engine, header->context);
-    Message *message = allocate(sizeof *message);
+    Message *message = take_spare(&engine->spare_message, sizeof *message);
     *message = (Message){.context = context, .peer = frame->peer, .key = header->key,
                          .dtype = header->digest, .bytes = header->clock,
                          .order = ++engine->messages_seen};

@@ -1,0 +1,98 @@
+# Loops repeat their calls. A request for plain arrays holds none of them, so it can serve again.
+
+cdef enum:
+    RECENT_REQUESTS = 64
+
+
+cdef inline bint is_plain(x) noexcept:
+    """A NumPy array that the engine can read and write as it lies."""
+    return cnp.PyArray_CheckExact(x) and cnp.PyArray_ISCARRAY(<cnp.ndarray>x)
+
+
+cdef inline bint is_like(x, Descriptor model) noexcept:
+    cdef cnp.ndarray array = <cnp.ndarray>x
+    if cnp.PyArray_DESCR(array) != <void *>model.data_type.dtype or array.ndim != model.ndim:
+        return False
+    for axis in range(model.ndim):
+        if array.shape[axis] != model.lengths[axis]:
+            return False
+    return True
+
+
+cdef inline int recent_index(int code, x, out, root) noexcept:
+    """Where the group keeps the request for these arguments; or -1 if it never does."""
+    if TRAITS[code].data != DENSE:
+        return -1
+    if not (code == BARRIER or is_plain(x)) or not (out is None or is_plain(out)):
+        return -1
+    cdef uint64_t key = code + MOST_OP_TYPES * <uint64_t>small_integer(root)
+    if x is not None:
+        for axis in range((<cnp.ndarray>x).ndim):
+            key = key * 1000003 + (<cnp.ndarray>x).shape[axis]
+    return mix(0, key) >> 32 & (RECENT_REQUESTS - 1)
+
+
+cdef inline bint serves(Request request, int code, x, out, op, root) except -1:
+    if request is None or request.code != code or request.op is not op:
+        return False
+    if request.root != ANY_RANK and small_integer(root) != request.root:
+        return False
+    if x is not None and not is_like(x, request.source):
+        return False
+    if out is None or request.output is None:
+        return out is None and request.output is None
+    return out is not x and is_like(out, request.output)
+
+
+cdef int keep_for_reuse(Group group, int index, Request request, x, out, op) except -1:
+    """Only what describes the arrays' layout stays in it."""
+    if out is not None and (out is x or request.target is None or request.source is None):
+        return 0
+    if request.source is not None and request.source.data_type.byte_order:
+        return 0
+    if out is not None and request.target.data_type.byte_order:
+        return 0
+    request.is_reusable, request.op, request.result = True, op, None
+    request.output = None if out is None else request.target
+    if request.source is not None:
+        request.source.owner = request.source.value = None
+    if request.output is not None:
+        request.output.owner = request.output.value = None
+    group.recent[index] = request
+    return 0
+
+
+cdef inline int attach_plain(Operation operation, View *view, cnp.ndarray array, Descriptor model,
+                             bint writes) except -1:
+    cdef Extent extent = Extent(<uintptr_t>cnp.PyArray_DATA(array), 0, 0, 0)
+    extent.high = extent.low + wire_bytes(model)
+    view_init_dense(view, cnp.PyArray_BYTES(array), wire_bytes(model), model.data_type.wire_bytes)
+    return stake_claim(operation, array, &extent, writes)
+
+
+cdef inline bint may_write(Operation writer, cnp.ndarray plain) noexcept:
+    if writer is None or writer.claims == NULL:
+        return False
+    cdef Extent extent = Extent(<uintptr_t>cnp.PyArray_DATA(plain), 0, 0, 0)
+    extent.high = extent.low + cnp.PyArray_NBYTES(plain)
+    return writer.claims.next_of_owner or extents_may_overlap(&writer.claims.extent, &extent)
+
+
+cdef inline int attach_again(Operation operation, Request request, x, out) except -1:
+    """`attach_dense`, for the arrays of this call in place of the request's own."""
+    cdef Descriptor source = request.source
+    if source is None:
+        return 0
+    operation.input = x
+    if out is None and not request.allocates:
+        operation.value = x if TRAITS[request.code].in_place else None
+        return attach_plain(operation, operation.views, x, source, request.target is source)
+    cdef Descriptor model = request.output
+    if out is None:
+        out = np.empty(spell(request.shape, source), source.data_type.dtype)
+        model = describe(out)
+    operation.value = out
+    attach_plain(operation, &operation.views[1], out, model, True)
+    if may_write(operation, x):
+        return attach_input(operation, request, operation.keep(describe(x)))
+    return attach_plain(operation, operation.views, x, source, False)
