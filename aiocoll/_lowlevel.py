@@ -21,28 +21,32 @@ from aiocoll._cuda.choice import parse_device
 from aiocoll._errors import CommandError, CommunicationError, name_ranks
 from aiocoll._group.membership import new_context
 from aiocoll._group.process_group import ProcessGroup
-from aiocoll._init import restart_world_numbers
 from aiocoll._launch.job import Job, RankExit
 from aiocoll._launch.mpirun import find_mpirun
-from aiocoll._optypes import OP_TYPES, Data, Kind, OpType
+from aiocoll._optypes import OP_TYPES, Kind, OpType
 from aiocoll._os import fork, memory_files, sockets
 from aiocoll._os.processes import host_identity
+from aiocoll._rendezvous.bootstrap import Deadline, StoreBootstrap
+from aiocoll._rendezvous.store import Store
 from aiocoll._world import launchers, runtime, service, shutdown, trace
+from aiocoll._world.init import restart_world_numbers
 from aiocoll._world.options import GroupOptions
 from aiocoll._world.shutdown import close_all
-from aiocoll.transports.mpi._bootstrap import abandoned_collectives as abandoned_mpi_collectives
+from aiocoll.transports.mpi._library import abandoned_collectives as abandoned_mpi_collectives
 
 __all__ = [
     "OP_TYPES",
     "SERVICE_FILE",
     "CommandError",
-    "Data",
+    "Deadline",
     "Descriptor",
     "GroupOptions",
     "Job",
     "Kind",
     "OpType",
     "RankExit",
+    "Store",
+    "StoreBootstrap",
     "abandoned_mpi_collectives",
     "abort",
     "at_address",

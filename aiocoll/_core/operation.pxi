@@ -16,7 +16,7 @@ cdef class Operation(Future):
     cdef object subject  # The array that a description of the call shows, or that description.
     cdef object make_value
     cdef unsigned long maker  # The thread that is making the result, or 0.
-    cdef Future made  # Finished when it stops, if another thread waits for that.
+    cdef object made  # An event for when it stops, if another thread waits for that.
     cdef list kept, payloads
     cdef bytes name
     cdef object code
@@ -154,12 +154,11 @@ cdef class Operation(Future):
 
     cdef int make_result(self) except -1:
         """Once, whichever threads ask. Another tries again if Ctrl-C interrupts the first."""
-        cdef Future made
         while self.maker and self.maker != <unsigned long>PyThread_get_thread_ident():
-            made = Future()  # First: making it can let the maker go on.
+            made = threading.Event()  # First: making it can let the maker go on.
             if self.maker:
                 made = self.made = made if self.made is None else self.made
-                made.block()
+                made.wait()
         if self.evaluated:
             return 0
         self.maker = PyThread_get_thread_ident()
@@ -174,7 +173,7 @@ cdef class Operation(Future):
         finally:
             self.maker, made, self.made = 0, self.made, None
             if made is not None:
-                made.finish()
+                made.set()
         return 0
 
     cdef object new_result(self):

@@ -5,15 +5,11 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiocoll._cuda import arrays, seam
 from aiocoll._errors import CommunicationError, name_ranks
 from aiocoll._os import processes
-
-if TYPE_CHECKING:
-    from aiocoll._rendezvous.bootstrap import Rendezvous
-    from aiocoll._world.routing import Network
 
 
 def parse_device(device: Any) -> int | None:
@@ -29,9 +25,8 @@ def parse_device(device: Any) -> int | None:
     raise TypeError(f'device must be an index, a CUDA device or "cuda:N"; not {device!r}')
 
 
-def gpu_for(device: Any, network: "Network") -> seam.Gpu:
+def gpu_for(device: Any, local_rank: int) -> seam.Gpu:
     if (index := parse_device(device)) is None:
-        local_rank = network.hosts[: network.rank].count(network.hosts[network.rank])
         index = local_rank % seam.count_gpus()
     return seam.gpu(index)
 
@@ -58,19 +53,3 @@ def require_own_gpus(identities: Mapping[int, str]) -> None:
             f"{name_ranks(clashes[0])} use the same GPU, which NCCL does not allow. Give each rank "
             'its own with device=, or use transport="mpi" or "shm", which go through the host'
         )
-
-
-def require_nccl(bootstrap: "Rendezvous", device: Any, network: "Network") -> None:
-    """Every rank can use NCCL, or else every rank raises."""
-    identity = complaint = None
-    try:
-        seam.nccl()
-        identity = identity_for_nccl(gpu_for(device, network))
-    except (CommunicationError, ValueError) as error:
-        complaint = str(error)
-    identities, complaints = zip(*bootstrap.all_gather([identity, complaint]), strict=True)
-    if failed := [rank for rank, each in enumerate(complaints) if each is not None]:
-        raise CommunicationError(
-            f"the nccl transport failed on {name_ranks(failed)}: {complaints[failed[0]]}"
-        )
-    require_own_gpus(dict(enumerate(identities)))

@@ -74,7 +74,7 @@ class DeviceSide:
 
     def __init__(self, group: "ProcessGroup") -> None:
         runtime, options = group._runtime, group._options
-        self.gpu = choice.gpu_for(options.device, runtime.network)
+        self.gpu = choice.gpu_for(options.device, runtime.network.local_rank)
         self.rank, self.size, self.check = group.rank, group.size, options.check
         self.timeout, self.eager_bytes = options.timeout, runtime.network.tuning.eager_bytes
         self.identity = f"{runtime.network.world_id} {group._context}"

@@ -17,6 +17,7 @@ from aiocoll._group.partial import PartialOperations
 from aiocoll._group.shared import SharedArrays
 from aiocoll._optypes import ANY, AnySource, Kind
 from aiocoll._world import service, shutdown
+from aiocoll._world.init import join_communicator
 from aiocoll._world.options import GroupOptions, Options
 
 if TYPE_CHECKING:
@@ -58,16 +59,22 @@ class ProcessGroup(SharedArrays, PartialOperations):
 
     @classmethod
     def from_mpi(cls, comm: "Intracomm", **options: Unpack[GroupOptions]) -> "ProcessGroup":
-        """A world over the ranks of `comm`, which all must call this. `comm` is left as it is."""
-        from aiocoll._init import join_communicator  # It builds on this module.
+        """Make a world over the ranks of an mpi4py communicator. All of them must call.
 
-        return join_communicator(comm, Options(**options))
+        Args:
+            comm: An intracommunicator. The world works on a duplicate, so it is left as it is.
+            options: Those of `aiocoll.init`, which also has the errors.
+
+        It blocks, and Ctrl-C ends it.
+        """
+        parsed = Options(**options)
+        return ProcessGroup._world(join_communicator(comm, parsed), parsed)
 
     @property
     def device(self) -> Any:
         """The `cupy.cuda.Device` that the group's device arrays are on; None without a GPU."""
         try:
-            return choice.gpu_for(self._options.device, self._runtime.network).device
+            return choice.gpu_for(self._options.device, self._runtime.network.local_rank).device
         except CommunicationError:
             return None
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from aiocoll._core.native import RECORD_BYTES
 from aiocoll._os import memory_files
-from aiocoll.transports.mpi import _bootstrap as mpi
 
 FORMAT_VERSION = 1
 FILE_NAME = "aiocoll-history"
@@ -23,7 +22,7 @@ _LONGEST_TEXT = 120
 
 
 class History:
-    def __init__(self, world_id: str, rank: int, size: int) -> None:
+    def __init__(self, world_id: str, rank: int, size: int, *, one_host: bool) -> None:
         self.descriptor = memory_files.create(FILE_NAME)
         self._slots: dict[int, int] = {}
         self._free_slots: list[int] = []
@@ -40,8 +39,7 @@ class History:
             "size": size,
             "pid": os.getpid(),
             "program": os.path.basename(sys.argv[0] if sys.argv else "")[:_LONGEST_TEXT],
-            # Only MPI reaches other hosts, so without it a rank that cannot be found is gone.
-            "one_host": not mpi.is_running(),
+            "one_host": one_host,  # Then a rank that cannot be found is gone.
         }
         self._write(RING_BYTES, RANK_BYTES, description)
 

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from aiocoll import _tuning
 from aiocoll._errors import CommunicationError, MismatchError, name_ranks
 from aiocoll._os import processes
-from aiocoll._rendezvous.bootstrap import Rendezvous
+from aiocoll._rendezvous.bootstrap import Rendezvous, together
 from aiocoll._tuning import KIB, MIB, Tuning
 from aiocoll._world import service
 from aiocoll.contract import Connect, Link, NativeLink
 
 AUTOMATIC = ("auto", "nccl")  # Both choose the host's links, and use NCCL for device arrays.
 _ENTRY_POINTS = "aiocoll.transports"
-_BUILT_IN = ("mpi", "shm")
+_BUILT_IN = ("shm", "mpi")  # The best first.
 _logger = logging.getLogger("aiocoll")
 _found: dict[str, Connect] = {}
 
@@ -36,6 +36,11 @@ class Network:
     tuning: Tuning
     oversubscribed: bool
     processes: Sequence[int]  # For each rank, a number that stands for its process.
+    may_span_hosts: bool
+
+    @property
+    def local_rank(self) -> int:
+        return self.hosts[: self.rank].count(self.hosts[self.rank])
 
     @property
     def hosts_for_plans(self) -> Sequence[int]:
@@ -59,27 +64,72 @@ def find_transport(name: str) -> Connect:
     return _found[name]
 
 
-def _connect_all(bootstrap: Rendezvous, name: str, peers: Sequence[int]) -> Link | NativeLink:
+def _reaches(
+    bootstrap: Rendezvous, transport: str, hosts: Sequence[int]
+) -> dict[str, Sequence[int]]:
+    """For each transport to try, in order: a number for each rank, equal for those it joins."""
+    everyone = [0] * len(hosts)
+    if transport not in AUTOMATIC:
+        return {transport: hosts if transport == "shm" else everyone}
+    return {"shm": hosts} | ({"mpi": everyone} if bootstrap.has_mpi else {})
+
+
+def _unreachable(transport: str, hosts: Sequence[int]) -> CommunicationError:
+    if transport == "shm":
+        return CommunicationError(
+            f'transport="shm" needs one host and one user, but this job has {len(set(hosts))}; '
+            'use "auto", which adds MPI between hosts'
+        )
+    far = [rank for rank, host in enumerate(hosts) if host != hosts[0]]
+    return CommunicationError(
+        f"rank 0 has another host or user than {name_ranks(far)}. Between hosts aiocoll uses MPI, "
+        "which did not start these ranks: use mpirun or srun"
+    )
+
+
+def _link(bootstrap: Rendezvous, name: str, peers: Sequence[int]) -> Link | NativeLink:
     """Every rank gets its link, or else every rank raises."""
-    link = failure = None
+    made: list[Link | NativeLink] = []
     try:
-        link = find_transport(name)(bootstrap, peers)
-    except (OSError, CommunicationError) as error:
-        if type(error) is not CommunicationError and isinstance(error, CommunicationError):
-            raise  # The rendezvous itself has broken up.
-        failure = error
-    try:
-        complaints = bootstrap.all_gather(failure and str(failure))
-        if failed := [rank for rank, complaint in enumerate(complaints) if complaint is not None]:
-            raise CommunicationError(
-                f"the {name} transport failed on {name_ranks(failed)}: {complaints[failed[0]]}"
-            ) from failure
+        together(
+            bootstrap,
+            lambda: made.append(find_transport(name)(bootstrap, peers)),
+            f"the {name} transport",
+        )
     except BaseException:
-        if link is not None:
+        for link in made:
             service.close_link(link)
         raise
-    assert link is not None
-    return link
+    return made[0]
+
+
+def _route(
+    bootstrap: Rendezvous, transport: str, hosts: Sequence[int], on_failure: contextlib.ExitStack
+) -> tuple[list[Link | NativeLink | None], list[Link | NativeLink]]:
+    """Each peer gets the best transport that reaches it and works."""
+    rank, reaches = bootstrap.rank, _reaches(bootstrap, transport, hosts)
+    last = list(reaches)[-1]
+    if len(set(reaches[last])) > 1:
+        raise _unreachable(transport, hosts)
+    routes: list[Link | NativeLink | None] = [None] * len(hosts)
+    links, islands = [], len(hosts)
+    for name, reach in reaches.items():
+        if len(set(reach)) == islands:  # It would join no ranks that are not joined already.
+            continue
+        peers = [p for p, route in enumerate(routes) if route is None and reach[p] == reach[rank]]
+        peers.remove(rank)
+        try:
+            links.append(link := _link(bootstrap, name, peers))
+        except CommunicationError as error:
+            if type(error) is not CommunicationError or name == last:
+                raise
+            _logger.warning("%s. Rank %d uses %s in its place", error, rank, last.upper())
+            continue
+        on_failure.callback(service.close_link, link)
+        islands = len(set(reach))
+        for peer in peers:
+            routes[peer] = link
+    return routes, links
 
 
 def _require_one_transport(transports: Sequence[str]) -> None:
@@ -102,39 +152,8 @@ def connect(bootstrap: Rendezvous, transport: str) -> Network:
     _require_one_transport(transports)
     lowest = {identity: peer for peer, identity in reversed(list(enumerate(identities)))}
     hosts = [lowest[identity] for identity in identities]
-    others = [peer for peer in range(size) if peer != rank]
-    near = [peer for peer in others if hosts[peer] == hosts[rank]]
-    if transport == "shm" and len(lowest) > 1:
-        raise CommunicationError(
-            f'transport="shm" needs one host and one user, but this job has {len(lowest)}; '
-            'use "auto", which adds MPI between hosts'
-        )
-
-    routes: list[Link | NativeLink | None] = [None] * size
-    links: list[Link | NativeLink] = []
     with contextlib.ExitStack() as on_failure:
-
-        def route(name: str, peers: Sequence[int]) -> None:
-            links.append(_connect_all(bootstrap, name, peers))
-            on_failure.callback(service.close_link, links[-1])
-            for peer in peers:
-                routes[peer] = links[-1]
-
-        if transport not in AUTOMATIC:
-            if others:
-                route(transport, others)
-        elif others:
-            far = [peer for peer in others if hosts[peer] != hosts[rank]]
-            try:
-                if len(lowest) < size:
-                    route("shm", near)
-            except CommunicationError as error:
-                if type(error) is not CommunicationError or not bootstrap.has_mpi:
-                    raise
-                _logger.warning("%s. Rank %d uses MPI in its place", error, rank)
-                far = others
-            if far:
-                route("mpi", far)
+        routes, links = _route(bootstrap, transport, hosts, on_failure)
         smallest_frame = min([tuning.chunk_bytes, *(link.frame_bytes for link in links)])
         chunk_bytes = min(bootstrap.all_gather(smallest_frame))
         on_failure.pop_all()
@@ -144,4 +163,6 @@ def connect(bootstrap: Rendezvous, transport: str) -> Network:
     # A pretended host shares its cores all the same, as a container does.
     machine = [p for p in range(size) if identities[p].split()[1:2] == host.split()[1:2]]
     oversubscribed = len(machine) > len({core for peer in machine for core in cores[peer]})
-    return Network(nonces[0], rank, hosts, routes, links, tuning, oversubscribed, pids)
+    return Network(
+        nonces[0], rank, hosts, routes, links, tuning, oversubscribed, pids, bootstrap.has_mpi
+    )

@@ -66,7 +66,7 @@ class Runtime:
         self._stopped, self._next_tidy = False, 0.0
         identity = network.world_id, network.rank, len(network.routes)
         self._trace = Trace.if_asked_for(*identity)
-        self._history = history.History(*identity)
+        self._history = history.History(*identity, one_host=not network.may_span_hosts)
         try:
             self.engine = Engine(
                 network,

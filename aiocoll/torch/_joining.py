@@ -1,10 +1,10 @@
 """Finding the aiocoll group behind each of torch's."""
 
 import hashlib
-import json
 import multiprocessing
 import os
 import secrets
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 from torch._C._distributed_c10d import Store
 
 import aiocoll
+from aiocoll import _lowlevel
 from aiocoll._lowlevel import host_identity, launchers, name_ranks, new_context, subgroup
 
 _FIRST_OWN_TAG = 2**32  # torch's tags are C ints.
@@ -34,29 +35,41 @@ def join_world(store: Store, rank: int, size: int, timeout: timedelta) -> aiocol
     return join_at_store(store, rank, size, timeout)
 
 
+class _TorchStore(_lowlevel.Store):
+    def __init__(self, store: Store, prefix: str) -> None:
+        self._store, self._prefix, self._pause = store, prefix, 0.001
+
+    def set(self, key: str, value: str) -> None:
+        self._store.set(self._prefix + key, value)
+
+    def get(self, key: str) -> str | None:
+        key = self._prefix + key
+        return self._store.get(key).decode() if self._store.check([key]) else None
+
+    def wait(self, seconds: float) -> None:
+        """torch's own wait needs the keys, and logs each time that it runs out."""
+        self._pause = min(1.5 * self._pause, seconds)
+        time.sleep(self._pause)
+
+
 def join_at_store(store: Store, rank: int, size: int, timeout: timedelta) -> aiocoll.ProcessGroup:
     # A store can outlive a group, and torchrun's outlives the processes that it restarts.
     prefix = f"aiocoll/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
     attempt = (store.add(f"{prefix}/arrivals", 1) - 1) // size
-    keys = [f"{prefix}/{attempt}/{member}" for member in range(size)]
-    store.set(keys[rank], json.dumps([host_identity(), secrets.token_hex(16)]))
+    adapter, seconds = _TorchStore(store, f"{prefix}/{attempt}/"), timeout.total_seconds()
     try:
-        store.wait(keys, timeout)
-    except RuntimeError as error:
-        if not (missing := [member for member, key in enumerate(keys) if not store.check([key])]):
-            raise
-        raise aiocoll.OperationTimeout(
-            f"rank {rank} gave up after {timeout.total_seconds():g} s: {name_ranks(missing)} did "
-            "not join the process group. Every member must make it",
-            missing=missing,
-        ) from error
-    hosts, names = zip(*(json.loads(store.get(key)) for key in keys), strict=True)
+        bootstrap = _lowlevel.StoreBootstrap(adapter, rank, size, _lowlevel.Deadline(seconds))
+        told = bootstrap.all_gather([host_identity(), secrets.token_hex(16)])
+    except aiocoll.OperationTimeout as error:
+        error.add_note("Every member must make the process group.")
+        raise
+    hosts, names = zip(*told, strict=True)
     if far := [member for member, host in enumerate(hosts) if host != hosts[0]]:
         raise aiocoll.CommunicationError(
             f"rank 0 has another host or user than {name_ranks(far)}. Between hosts aiocoll uses "
             'MPI: start the job with mpirun or srun, and call init_process_group("aiocoll")'
         )
-    seconds = timeout.total_seconds()
+    # The rest goes through a local store, which unlike torch's tells when a rank has died.
     return aiocoll.init(rendezvous=names[0], rank=rank, size=size, timeout=seconds, sync_op=False)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import gc
 import inspect
 import pickle
 import threading
@@ -347,6 +348,8 @@ def test_a_reused_block_is_busy_until_its_stream_gets_there(cupy, simulation, st
 
 
 def test_unowned_memory_keeps_only_its_owner(cupy, simulation):
+    gc.collect()  # The tracebacks of earlier tests may hold arrays.
+
     def alias(keeps):
         y = cupy.arange(4)
         return seam.gpu(0).array_at(y.data.ptr + 24, (4,), (-8,), y.dtype, y if keeps else None)

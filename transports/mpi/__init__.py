@@ -1,4 +1,7 @@
-"""MPI, through mpi4py. It carries bytes only: MPI's own reductions are not NumPy's."""
+"""MPI, through mpi4py. It carries bytes only: MPI's own reductions are not NumPy's.
+
+Starting MPI, meeting through it and leaving it are here too: no other layer calls MPI.
+"""
 
 from collections.abc import Sequence
 

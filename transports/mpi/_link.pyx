@@ -12,7 +12,7 @@ import time
 
 from mpi4py import MPI
 
-from aiocoll.transports.mpi._bootstrap import dead_ranks
+from aiocoll.transports.mpi._library import dead_ranks
 
 cdef extern from "mpi_link.h" nogil:
     ctypedef struct Link:

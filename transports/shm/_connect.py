@@ -10,11 +10,11 @@ import functools
 import os
 import secrets
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from aiocoll import _tuning
-from aiocoll._errors import CommunicationError
 from aiocoll._os import fork, memory_files, sockets
+from aiocoll._rendezvous.bootstrap import together
 from aiocoll._tuning import KIB
 from aiocoll.contract import Bootstrap, NativeLink
 
@@ -59,7 +59,7 @@ def _send(connection: socket.socket, descriptors: Sequence[int]) -> None:
         socket.send_fds(connection, [b"+"], descriptors[start : start + _DESCRIPTORS_PER_MESSAGE])
 
 
-class _Handshake:
+class _SetUp:
     def __init__(self, rank: int, members: list[int], cleanup: contextlib.ExitStack) -> None:
         self._rank, self._members, self._cleanup = rank, members, cleanup
         self._is_leader = rank == members[0]
@@ -106,14 +106,13 @@ class _Handshake:
         self._socket.listen(MAX_RANKS)
         return address
 
-    def call_leader(self, address: str) -> str:
+    def call_leader(self, address: str) -> None:
         if not self._is_leader:
             self._socket.connect(address)
             if not sockets.is_same_user(self._socket):
                 raise OSError("the lowest rank of this host belongs to another user")
             self._socket.sendall(self._rank.to_bytes(4))
             _send(self._socket, self._signals)
-        return ""
 
     def _lead(self) -> list[int]:
         connections: dict[int, socket.socket] = {}
@@ -142,23 +141,10 @@ class _Handshake:
         return RingLink(memory, self._frame_bytes, neighbours, own_index, world_size)
 
 
-def _together(bootstrap: Bootstrap, step: Callable[[], str]) -> list[str]:
-    """Every rank's result, or else an error on every rank."""
-    try:
-        outcome = [step(), None]
-    except OSError as error:
-        outcome = ["", str(error)]
-    results, errors = zip(*bootstrap.all_gather(outcome), strict=True)
-    for rank, complaint in enumerate(errors):
-        if complaint is not None:
-            raise CommunicationError(f"on rank {rank}, {complaint}")
-    return list(results)
-
-
 def connect(bootstrap: Bootstrap, peers: Sequence[int]) -> NativeLink:
     members = sorted([bootstrap.rank, *peers])
     with contextlib.ExitStack() as cleanup:
-        handshake = _Handshake(bootstrap.rank, members, cleanup)
-        address = _together(bootstrap, handshake.prepare)[members[0]]
-        _together(bootstrap, lambda: handshake.call_leader(address))
-        return handshake.finish(bootstrap.size)
+        set_up = _SetUp(bootstrap.rank, members, cleanup)
+        address = together(bootstrap, set_up.prepare, "its set-up")[members[0]]
+        together(bootstrap, lambda: set_up.call_leader(address), "its set-up")
+        return set_up.finish(bootstrap.size)

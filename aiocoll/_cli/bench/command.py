@@ -25,7 +25,7 @@ from aiocoll._launch.foreground import run_in_foreground
 from aiocoll._launch.mpirun import exec_mpirun
 from aiocoll._world.options import Options
 from aiocoll._world.routing import AUTOMATIC, find_transport
-from aiocoll.transports.mpi._bootstrap import library_name
+from aiocoll.transports.mpi._library import library_name
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

@@ -23,7 +23,7 @@ import numpy as np
 
 import aiocoll
 from aiocoll._cuda import seam
-from aiocoll.transports.mpi._bootstrap import is_running, library_name
+from aiocoll.transports.mpi._library import is_running, library_name
 
 PYTHON = (sys.executable, "-m")
 

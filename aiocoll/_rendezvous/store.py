@@ -1,0 +1,32 @@
+"""A store: keys and values through which ranks that have no links yet can talk."""
+
+from collections.abc import Set
+
+
+class Store:
+    """This base serves a rank that is alone.
+
+    Rank 0 must see what any rank sets, and all must see what rank 0 sets. No key is set twice
+    unless its readers can do with either value.
+    """
+
+    def __init__(self) -> None:
+        self._values: dict[str, str] = {}
+
+    def set(self, key: str, value: str) -> None:
+        self._values[key] = value
+
+    def get(self, key: str) -> str | None:
+        """It never waits."""
+        return self._values.get(key)
+
+    def wait(self, seconds: float) -> None:
+        """Until something may have changed, or that long at most."""
+
+    @property
+    def left(self) -> Set[int]:
+        """The ranks that are known to have come and gone."""
+        return frozenset()
+
+    def close(self) -> None:
+        """What this rank has set stays readable."""
