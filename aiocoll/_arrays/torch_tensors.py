@@ -69,7 +69,7 @@ def adapt(tensor: Any, writes: bool) -> Descriptor:
 
 def from_numpy(array: Array) -> Any:
     torch = importlib.import_module("torch")
-    if array.dtype.names is None:
+    if array.dtype.kind != "V" and array.dtype.isbuiltin != 2:  # Not a stand-in, nor an add-on.
         return torch.from_numpy(array)
     dtype = getattr(torch, dtypes.name_of(array.dtype))
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)

@@ -1,4 +1,4 @@
-"""Tensor and data parallelism for NumPy and CuPy arrays, with communication behind computation."""
+"""Tensor and data parallelism, with communication behind computation."""
 
 from aiocoll.parallel._buckets import GradientBuckets
 from aiocoll.parallel._cross_entropy import ParallelCrossEntropy

@@ -1,11 +1,16 @@
-"""NumPy and CuPy arrays alike. CuPy is never imported: whoever has its arrays has done that."""
+"""Computing on NumPy and CuPy arrays alike, and on a torch CPU tensor through a NumPy view of it.
+
+CuPy is never imported: whoever has its arrays has done that.
+"""
 
 import contextlib
-import sys
+import importlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+
+from aiocoll._lowlevel import converter_to_kind_of, describe, is_tensor, name_of_dtype, seam
 
 Array: TypeAlias = Any
 Dtype: TypeAlias = np.dtype[Any]
@@ -14,16 +19,37 @@ _NO_SETTING = contextlib.nullcontext()
 _PER_THREAD_STREAM = 2
 
 
+def computable(x: Any) -> Array:
+    """A NumPy view of a torch CPU tensor. Anything else is left as it is."""
+    if type(x) is np.ndarray or not is_tensor(x) or x.is_cuda:
+        return x
+    array = describe(x).to_numpy()
+    if array.dtype.names is None:
+        return array
+    name = name_of_dtype(array.dtype)  # NumPy lacks it.
+    try:
+        return array.view(getattr(importlib.import_module("ml_dtypes"), name))
+    except (ImportError, AttributeError):
+        raise TypeError(f"computing on a tensor of {name} needs ml_dtypes to have it") from None
+
+
+def in_kind_of(model: Any, x: Array | None) -> Any:
+    """The way back from `computable(model)`."""
+    if type(model) is np.ndarray or x is None or not is_tensor(model):
+        return x
+    return converter_to_kind_of(model)(x)
+
+
 def module_of(x: Array, role: str = "the array") -> Any:
     """`numpy` or `cupy`."""
     if isinstance(x, np.ndarray):
         if type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray):
             raise TypeError(f"{role} would lose its mask; pass its .filled(...) or .data")
         return np
-    cupy = sys.modules.get("cupy")
-    if cupy is not None and isinstance(x, cupy.ndarray):
-        return cupy
-    raise TypeError(f"{role} must be a NumPy or CuPy array, not {type(x).__name__}")
+    if seam.is_cupy_array(x):
+        return seam.cupy()
+    hint = " on a device" if is_tensor(x) else ". A torch CPU tensor does as well"
+    raise TypeError(f"{role} must be a NumPy or CuPy array, not {type(x).__name__}" + hint)
 
 
 def require_beside(x: Array, role: str, other: Array, other_role: str) -> None:

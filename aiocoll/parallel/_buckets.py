@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from aiocoll import ProcessGroup, ReduceOp, Work
-from aiocoll.parallel._arrays import HOST, Array, Dtype, Place, kind_of
+from aiocoll._lowlevel import describe, is_tensor, require_reduction
+from aiocoll.parallel._arrays import HOST, Array, Place
 from aiocoll.parallel._together import Agreement, after_all, require_group
-
-_KINDS = {"sum": "biufc", "prod": "biufc", "min": "biuf", "max": "biuf", "avg": "fc"}
-_BITWISE_KINDS = "biu"
 
 
 @dataclass
@@ -78,20 +76,15 @@ class GradientBuckets:
 
     def add(self, grad: Array) -> None:
         """Never waits. Leave `grad` alone from now until the Work of `flush` has finished."""
-        if type(grad) is np.ndarray:
-            place = HOST
-        elif (place := Place.of(grad, "a gradient")) is HOST:
-            if isinstance(grad, np.ma.MaskedArray):
-                raise TypeError("a masked gradient would lose its mask; pass grad.data")
+        if is_tensor(grad) and not grad.is_cuda:
+            grad = describe(grad, True).to_numpy()
+        if (place := Place.of(grad, "a gradient")) is HOST:
             grad = np.asarray(grad)  # A subclass may have its own idea of being flattened.
-        if place is HOST:
             if not grad.flags.writeable:
                 raise ValueError("a gradient is reduced in place, and this one is read-only")
-            key = grad.dtype.num
-        else:
-            key = (grad.dtype.num, place.device, place.stream.ptr)
+        key = (grad.dtype.num, grad.dtype.names, place.device, getattr(place.stream, "ptr", 0))
         if (bucket := self._filling.get(key)) is None:
-            self._check_dtype(grad.dtype)
+            require_reduction(grad.dtype, self._op)  # A refused bucket would take others with it.
         if grad.nbytes >= self._bucket_bytes:
             self._start(_Bucket(place, [grad]))
         else:
@@ -123,11 +116,6 @@ class GradientBuckets:
                 buckets.pop().unpack()
 
         return after_all(self._group, [*works, shapes.work], finish, sync_op)
-
-    def _check_dtype(self, dtype: Dtype) -> None:
-        """Here, because a refused bucket would take other gradients with it."""
-        if kind_of(dtype) not in _KINDS.get(self._op, _BITWISE_KINDS):
-            raise TypeError(f"{self._op} is not defined for a gradient of {dtype}")
 
     def _start(self, bucket: _Bucket) -> None:
         work = self._group.all_reduce(

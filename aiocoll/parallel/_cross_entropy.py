@@ -42,7 +42,7 @@ class ParallelCrossEntropy:
     def forward(self, logits: Array, targets: Array, *, name: str | None = None) -> Result[Array]:
         """Await it for the loss at each position, in at least float32, on every rank."""
         call = Pass(self.group, name, logits)
-        return call.run(self._forward(call, logits, targets))
+        return call.perform(self._forward, logits, targets, collectives=2)
 
     def backward(
         self, logits: Array, targets: Array, dy: Array | float = 1.0, *, name: str | None = None
@@ -52,10 +52,9 @@ class ParallelCrossEntropy:
         `dy` is that of the losses, or one number for all: 1 for their sum, 1 / count for the mean.
         """
         call = Pass(self.group, name, logits)
-        return call.run(self._backward(call, logits, targets, dy))
+        return call.perform(self._backward, logits, targets, dy, collectives=2)
 
     def _forward(self, call: Pass, logits: Array, targets: Array) -> Steps[Array]:
-        call.expect(collectives=2)
         _check(logits, targets)
         softmax = yield from self._softmax(call, logits, targets)
         with np.errstate(divide="ignore", invalid="ignore"):  # Ignored positions may hold anything.
@@ -63,7 +62,6 @@ class ParallelCrossEntropy:
         return call.xp.where(softmax.counted, losses, 0).reshape(targets.shape)
 
     def _backward(self, call: Pass, logits: Array, targets: Array, dy: Array) -> Steps[Array]:
-        call.expect(collectives=2)
         _check(logits, targets)
         if isinstance(dy, numbers.Real):
             dy = float(dy)

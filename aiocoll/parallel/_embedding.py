@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from aiocoll import ProcessGroup
-from aiocoll.parallel._arrays import HOST, Array, widened
+from aiocoll.parallel._arrays import HOST, Array, computable, widened
 from aiocoll.parallel._layer import (
     Layer,
     check_parameters,
@@ -54,36 +54,34 @@ class VocabParallelEmbedding(Layer):
     def forward(self, x: Array, *, name: str | None = None) -> Result[Array]:
         """Await it for the vector of each token in `x`, along a new last axis."""
         call = Pass(self.group, name, self.weight)
-        return call.run(self._forward(call, x))
+        return call.perform(self._forward, x, collectives=1)
 
     def backward(self, x: Array, dy: Array, *, name: str | None = None) -> Result[None]:
         """Await it to add to `weight_grad`. Tokens have no gradient, so it gives None."""
         call = Pass(self.group, name, self.weight)
-        return call.run(self._backward(call, x, dy))
+        return call.perform(self._backward, x, dy, collectives=bool(self.sequence_parallel))
 
     def _check_tokens(self, call: Pass, x: Array) -> Steps[tuple[int, ...]]:
         """Gives the leading axes of this rank's output."""
-        require_tokens(x, "x", self.weight, "the weight")
+        require_tokens(x, "x", self._weight, "the weight")
         yield from require_known(call, x, "x", self.vocab_size)
         return self._own_sequence(x.shape)
 
     def _forward(self, call: Pass, x: Array) -> Steps[Array]:
-        call.expect(collectives=1)
         yield from self._check_tokens(call, x)
         shape = (*x.shape, self.weight.shape[1])
 
         def look_up() -> Array:
             if not self.vocab_range:
-                return call.xp.zeros(shape, self.weight.dtype)
+                return call.xp.zeros(shape, self._weight.dtype)
             is_here, places = locate(call, x, self._held)
-            zero = call.xp.zeros((), self.weight.dtype)
-            return call.xp.where(is_here[:, None], self.weight[places], zero).reshape(shape)
+            zero = call.xp.zeros((), self._weight.dtype)
+            return call.xp.where(is_here[:, None], self._weight[places], zero).reshape(shape)
 
         partial_y = yield from call.compute(x.size * shape[-1] * 2 * COST_OF_ELEMENT, look_up)
         return (yield call.start(self._sum, partial_y))
 
     def _backward(self, call: Pass, x: Array, dy: Array) -> Steps[None]:
-        call.expect(collectives=bool(self.sequence_parallel))
         leading = yield from self._check_tokens(call, x)
         self._check(dy, "dy", self.weight.shape[1], leading)
         if self.sequence_parallel:
@@ -94,7 +92,7 @@ class VocabParallelEmbedding(Layer):
             yield from call.compute(dy.size * _COST_OF_SCATTERING, self._add_rows, call, x, dy)
 
     def _add_rows(self, call: Pass, x: Array, dy: Array) -> None:
-        xp, total = call.xp, self.weight_grad
+        xp, total = call.xp, computable(self.weight_grad)
         is_here, places = locate(call, x, self._held)
         if call.place is HOST:
             places, rows = places[is_here], dy[is_here.reshape(x.shape)]

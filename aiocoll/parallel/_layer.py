@@ -10,6 +10,8 @@ from aiocoll import ProcessGroup
 from aiocoll.parallel._arrays import (
     Array,
     Place,
+    computable,
+    in_kind_of,
     module_of,
     require_beside,
     require_floats,
@@ -45,6 +47,7 @@ def vocabulary_share(vocab_size: int, group: ProcessGroup, held: int) -> slice:
 
 def check_parameters(group: ProcessGroup, weight: Array, bias: Array | None) -> None:
     require_group(group)
+    weight, bias = computable(weight), computable(bias)
     module_of(weight, "weight")
     require_floats(weight, "weight")
     if weight.ndim != 2:
@@ -63,8 +66,8 @@ def cut(x: Array | None, index: Any) -> Array | None:
     """A copy, so that the whole can be freed."""
     if x is None:
         return None
-    with Place.of(x).entered():
-        return x[index].copy()
+    with Place.of(array := computable(x)).entered():
+        return in_kind_of(x, array[index].copy())
 
 
 class Gradients:
@@ -87,11 +90,11 @@ class Gradients:
 
     def of(self, role: str, parameter: Array, *, wide: bool) -> Array:
         if role not in self.totals:
-            place = Place.of(parameter)
-            dtype = widened(parameter.dtype) if wide else parameter.dtype
+            place = Place.of(array := computable(parameter))
+            dtype = widened(array.dtype) if wide else array.dtype
             with place.entered(), self.changing(place):
                 if role not in self.totals:
-                    self.totals[role] = place.xp.zeros(parameter.shape, dtype)
+                    self.totals[role] = in_kind_of(parameter, place.xp.zeros(array.shape, dtype))
         return self.totals[role]
 
     def replace(self, role: str, parameter: Array | None, total: Array | None) -> None:
@@ -100,8 +103,8 @@ class Gradients:
             return
         if parameter is None:
             raise ValueError(f"this layer has no {role}")
-        require_beside(total, f"{role}_grad", parameter, role)
-        require_floats(total, f"{role}_grad")
+        require_beside(computable(total), f"{role}_grad", computable(parameter), role)
+        require_floats(computable(total), f"{role}_grad")
         if total.shape != parameter.shape:
             raise ValueError(f"{role}_grad must have shape {parameter.shape}, not {total.shape}")
         self.totals[role] = total
@@ -130,6 +133,10 @@ class Layer:
         self._gradients = Gradients()
 
     @property
+    def _weight(self) -> Array:
+        return computable(self.weight)
+
+    @property
     def weight_grad(self) -> Array:
         """The sum of what `backward` has found for `weight`. Assign None to free it."""
         return self._gradients.of("weight", self.weight, wide=self.fused_grad_add)
@@ -151,17 +158,17 @@ class Layer:
 
     def zero_grad(self) -> None:
         """Set the gradients to zero, in place."""
-        place = Place.of(self.weight)
+        place = Place.of(self._weight)
         with place.entered(), self._gradients.changing(place):
             for total in self._gradients.totals.values():
-                total.fill(0)
+                computable(total).fill(0)
 
     def __repr__(self) -> str:
         shard = f"{self.weight.dtype}{list(self.weight.shape)}"
         return f"<{type(self).__name__} {shard} on rank {self.group.rank} of {self.group.size}>"
 
     def _check(self, x: Array, role: str, features: int, leading: Any = None) -> None:
-        require_beside(x, role, self.weight, "the weight")
+        require_beside(x, role, self._weight, "the weight")
         require_floats(x, role)
         if x.shape[-1:] != (features,) or (leading is not None and x.shape[:-1] != leading):
             lengths = ", ".join(map(str, [*(["..."] if leading is None else leading), features]))

@@ -5,7 +5,7 @@ import functools
 from typing import Any, Self
 
 from aiocoll import ProcessGroup
-from aiocoll.parallel._arrays import Array, widened
+from aiocoll.parallel._arrays import Array, computable, widened
 from aiocoll.parallel._layer import (
     Layer,
     check_parameters,
@@ -23,12 +23,17 @@ class _Linear(Layer, abc.ABC):
     def forward(self, x: Array, *, name: str | None = None) -> Result[Array]:
         """Await it for y. Calls that run at the same time need different names."""
         call = Pass(self.group, name, self.weight)
-        return call.run(self._forward(call, x))
+        return call.perform(self._forward, x, collectives=self._collectives[0])
 
     def backward(self, x: Array, dy: Array, *, name: str | None = None) -> Result[Array]:
         """Await it for dx. It adds to `weight_grad` and `bias_grad`. `x` is what `forward` got."""
         call = Pass(self.group, name, self.weight)
-        return call.run(self._backward(call, x, dy))
+        return call.perform(self._backward, x, dy, collectives=self._collectives[1])
+
+    @property
+    @abc.abstractmethod
+    def _collectives(self) -> tuple[int, int]:
+        """How many a forward pass calls, and a backward pass."""
 
     @abc.abstractmethod
     def _forward(self, call: Pass, x: Array) -> Steps[Array]: ...
@@ -53,13 +58,15 @@ class _Linear(Layer, abc.ABC):
         adding = functools.partial(self._gradients.changing, call.place)
 
         def add() -> None:
-            add_product(self.weight_grad, x, dy, in_tiles=self.fused_grad_add, adding=adding)
-            if (total := self.bias_grad) is not None:
+            add_product(
+                computable(self.weight_grad), x, dy, in_tiles=self.fused_grad_add, adding=adding
+            )
+            if (total := computable(self.bias_grad)) is not None:
                 term = dy.sum(axis=tuple(range(dy.ndim - 1)), dtype=widened(total.dtype))
                 with adding():
                     add_into(total, term)
 
-        cost = cost_of_product(x, self.weight) + self.weight.size * COST_OF_ELEMENT
+        cost = cost_of_product(x, self._weight) + self._weight.size * COST_OF_ELEMENT
         return call.compute(cost, add)
 
     def _join_features(self, call: Pass, stack: Array, total: int) -> Steps[Array]:
@@ -106,15 +113,19 @@ class ColumnParallelLinear(_Linear):
         columns = share(outputs, group.size, group.rank)
         return cls(group, cut(weight, (..., columns)), cut(bias, columns), **options)
 
+    @property
+    def _collectives(self) -> tuple[int, int]:
+        gathers_x = bool(self.sequence_parallel)
+        return gathers_x + bool(self.gather_output), gathers_x + 1
+
     def _forward(self, call: Pass, x: Array) -> Steps[Array]:
-        call.expect(collectives=bool(self.sequence_parallel) + bool(self.gather_output))
         self._check(x, "x", self.weight.shape[0])
         self._whole_sequence(x.shape[:-1])
         if self.sequence_parallel:
             x = join_sequence((yield call.start(self.group.all_gather, x)))
         else:
             x = yield from self._identity(call, x)
-        y = yield from self._multiply(call, x, self.weight, self.bias)
+        y = yield from self._multiply(call, x, self._weight, computable(self.bias))
         if not self.gather_output:
             return y
         if y.shape[-1] < (widest := -(-self._outputs // self.group.size)):
@@ -124,7 +135,6 @@ class ColumnParallelLinear(_Linear):
         return (yield from self._join_features(call, stack, self._outputs))
 
     def _backward(self, call: Pass, x: Array, dy: Array) -> Steps[Array]:
-        call.expect(collectives=bool(self.sequence_parallel) + 1)
         self._check(x, "x", self.weight.shape[0])
         outputs = self._outputs if self.gather_output else self.weight.shape[1]
         self._check(dy, "dy", outputs, self._whole_sequence(x.shape[:-1]))
@@ -132,7 +142,7 @@ class ColumnParallelLinear(_Linear):
             dy = dy[..., self._columns]
         if self.sequence_parallel:
             gathering = yield from self._begin(call, self.group.all_gather, x)
-        partial_dx = yield from self._multiply(call, dy, self.weight.T)
+        partial_dx = yield from self._multiply(call, dy, self._weight.T)
         if self.sequence_parallel:
             x = join_sequence((yield gathering))
         summing = yield from self._begin(call, self._sum, partial_dx)
@@ -169,27 +179,29 @@ class RowParallelLinear(_Linear):
         rows = even_share(weight.shape[0], group, "input features")
         return cls(group, cut(weight, rows), cut(bias, ...), **options)
 
+    @property
+    def _collectives(self) -> tuple[int, int]:
+        return 1, bool(self.sequence_parallel) + (not self.input_is_parallel)
+
     def _own_features(self, x: Array) -> Array:
         self._check(x, "x", self.weight.shape[0] if self.input_is_parallel else self._inputs)
         return x if self.input_is_parallel else x[..., self._rows]
 
     def _forward(self, call: Pass, x: Array) -> Steps[Array]:
-        call.expect(collectives=1)
         x = self._own_features(x)
         self._own_sequence(x.shape[:-1])
-        bias = self.bias if self.group.rank == 0 else None  # The sum must have it once.
-        partial_y = yield from self._multiply(call, x, self.weight, bias)
+        bias = computable(self.bias) if self.group.rank == 0 else None  # The sum must have it once.
+        partial_y = yield from self._multiply(call, x, self._weight, bias)
         return (yield call.start(self._sum, partial_y))
 
     def _backward(self, call: Pass, x: Array, dy: Array) -> Steps[Array]:
-        call.expect(collectives=bool(self.sequence_parallel) + (not self.input_is_parallel))
         x = self._own_features(x)
         self._check(dy, "dy", self.weight.shape[1], self._own_sequence(x.shape[:-1]))
         if self.sequence_parallel:
             dy = join_sequence((yield call.start(self.group.all_gather, dy)))
         else:
             dy = yield from self._identity(call, dy)
-        dx = yield from self._multiply(call, dy, self.weight.T)
+        dx = yield from self._multiply(call, dy, self._weight.T)
         if self.input_is_parallel:
             yield from self._add_gradients(call, x, dy)
             return dx

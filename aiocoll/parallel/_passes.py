@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from aiocoll import CommunicationError, ProcessGroup, Work
 from aiocoll._lowlevel import refuse
-from aiocoll.parallel._arrays import HOST, Array, Place
+from aiocoll.parallel._arrays import HOST, Array, Place, computable, in_kind_of
 from aiocoll.parallel._together import let_go
 
 T = TypeVar("T")
@@ -34,16 +34,12 @@ class Pass:
     def __init__(self, group: ProcessGroup, name: str | None, like: Array) -> None:
         self._group, self._name = group, name
         try:
-            self.place = Place.of(like)
-        except TypeError:
+            self.place = Place.of(computable(like))
+        except (TypeError, ValueError):
             self.place = HOST  # The first step refuses it, and tells the other ranks.
         self.xp = self.place.xp
         self._collectives_left = 0
         self._latest: Work[Any] | None = None
-
-    def expect(self, *, collectives: int) -> None:
-        """If the pass fails before it has called that many, the next one fails on every rank."""
-        self._collectives_left = collectives
 
     def _call(self, collective: Callable[..., Work[Any]], x: Array, **options: Any) -> Work[Any]:
         later, self._collectives_left = self._collectives_left - 1, 0  # A refusal tells them too.
@@ -94,6 +90,19 @@ class Pass:
 
         threading.Thread(target=run, name="aiocoll layer", daemon=True).start()
         return asyncio.wrap_future(outcome)
+
+    def perform(self, steps: Callable[..., Steps[T]], *arrays: Any, collectives: int) -> Result[T]:
+        """`steps(self, *arrays)`, with its result in the kind of the first array.
+
+        If it fails before it has called that many collectives, the next one fails on every rank.
+        """
+        self._collectives_left = collectives
+
+        def converted() -> Steps[T]:
+            result: T = in_kind_of(arrays[0], (yield from steps(self, *map(computable, arrays))))
+            return result
+
+        return self.run(converted())
 
     async def run(self, steps: Steps[T], pending: "Pending | None" = None) -> T:
         is_orphan = pending is not None
