@@ -181,3 +181,32 @@ async def test_the_host_and_the_device_do_not_mix(world, cupy):
         world.all_reduce(cupy.ones(3), stream="fast")
     parts = [np.arange(n) for n in range(3)] if world.rank == 0 else None
     assert_array_equal(await world.scatter_v(parts, 0), np.arange(world.rank), strict=True)
+
+
+@pytest.mark.ranks(3)
+async def test_out_and_parts_of_any_shape(world, cupy):
+    rank, everyone = world.rank, range(3)
+
+    def part(source, target):
+        return np.full((source + target, 1 + target), 10.0 * source + target)
+
+    parts = [cupy.asarray(part(rank, target)) for target in everyone]
+    expected = [part(source, rank) for source in everyone]
+    for out in (None, [cupy.zeros(x.shape) for x in expected]):
+        for array, wanted in zip(await world.all_to_all_v(parts, out=out), expected, strict=True):
+            assert_array_equal(array.get(), wanted, strict=True)
+    whole = cupy.zeros((1 + rank, 3 * rank + 3)).T
+    assert await world.all_to_all_v(parts, out=whole) is whole
+    assert_array_equal(whole.get(), np.concatenate(expected))
+    with pytest.raises(aiocoll.MismatchError, match="to rank 1, which expects 5"):
+        await world.all_to_all_v(parts, out=whole[: -1 if rank == 1 else None])
+
+    own, rows = cupy.full(rank + 1, rank), cupy.zeros(6, int)
+    assert (await world.all_gather_v(own, out=rows)).get().tolist() == [0, 1, 1, 2, 2, 2]
+    assert (await world.gather_v(own + 1, 1, out=rows) is rows) == (rank == 1)
+    pieces = [rows[:1], rows[1:3], rows[3:]]
+    assert (await world.scatter_v(pieces, 1, out=own)).get().tolist() == [rank + 1] * (rank + 1)
+
+    x, outs = cupy.full(4, rank + 1.0), [cupy.zeros(4), cupy.zeros(4)]
+    await aiocoll.Work.all([world.reduce(x, 2, out=outs[0]), world.scan(x, out=outs[1])])
+    assert [y.get()[0] for y in (x, *outs)] == [rank + 1, 6 * (rank == 2), (1, 3, 6)[rank]]
