@@ -57,7 +57,7 @@ def _abort_if_joined(joined: Future[ProcessGroup]) -> None:
 
 
 async def init_async(transport: str = "auto", **options: Unpack[JoinOptions]) -> ProcessGroup:
-    """`init` without blocking the loop, with the same arguments, result and errors.
+    """`init` without blocking the loop, with the same `transport`, `options`, result and errors.
 
     If this is cancelled, the other ranks get an error.
     """

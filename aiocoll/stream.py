@@ -1,6 +1,10 @@
 """The functions of `paddle.distributed.stream`, so that code moves over by changing an import.
 
 `group=None` is the oldest open world group. As in Paddle, `src` and `dst` are world ranks.
+`sync_op` and `use_calc_stream` are those of `ProcessGroup`, but a call blocks by default.
+
+Each function stands for one method of the group. It returns that method's Work, and has its errors.
+Cancelling ends only the wait, except that it withdraws a `recv` that has no message yet.
 """
 
 import contextlib
@@ -94,7 +98,10 @@ def all_reduce(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> "Work[Any]":
-    """Reduce `tensor` over all ranks, in place."""
+    """Reduce `tensor` over all ranks with `op`, in place.
+
+    `ProcessGroup.all_reduce` has the result, the errors and what cancelling does.
+    """
     group, options = _resolve(group, sync_op, use_calc_stream)
     return group.all_reduce(tensor, op, **options)
 
@@ -107,7 +114,10 @@ def reduce(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> "Work[Any]":
-    """Reduce `tensor` over all ranks, in place on `dst`."""
+    """Reduce `tensor` over all ranks with `op`, in place on world rank `dst`.
+
+    `ProcessGroup.reduce` has the result, the errors and what cancelling does.
+    """
     group, options = _resolve(group, sync_op, use_calc_stream)
     with group._refusing("reduce", **options):
         root = _member(group, dst, "dst")
@@ -121,7 +131,10 @@ def broadcast(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> "Work[Any]":
-    """Fill `tensor` from that of `src`."""
+    """Fill `tensor` from that of world rank `src`.
+
+    `ProcessGroup.broadcast` has the result, the errors and what cancelling does.
+    """
     group, options = _resolve(group, sync_op, use_calc_stream)
     with group._refusing("broadcast", **options):
         root = _member(group, src, "src")
@@ -135,7 +148,14 @@ def all_gather(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> "Work[Any]":
-    """Put every rank's `tensor` in an array (joined along axis 0) or a list, which may be empty."""
+    """Give every rank each rank's `tensor`.
+
+    Args:
+        tensor_or_tensor_list: An array for them, joined along axis 0, or a list with an array for
+            each rank. An empty list is filled.
+
+    `ProcessGroup.all_gather` has the result, the errors and what cancelling does.
+    """
     group, options = _resolve(group, sync_op, use_calc_stream)
     with _unfilled_on_failure(out := tensor_or_tensor_list):
         with group._refusing("all_gather", **options):
@@ -151,7 +171,10 @@ def gather(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> "Work[Any]":
-    """Put every rank's `tensor` in `gather_list` on `dst`. Elsewhere the list is left alone."""
+    """Put every rank's `tensor` in `gather_list` on world rank `dst`. An empty list is filled.
+
+    `ProcessGroup.gather` has the result, the errors and what cancelling does.
+    """
     group, options = _resolve(group, sync_op, use_calc_stream)
     out: Any = [] if gather_list is None else gather_list
     with _unfilled_on_failure(out):
@@ -169,7 +192,14 @@ def scatter(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> "Work[Any]":
-    """Fill `tensor` with this rank's part of the list, or of the array's axis 0, on `src`."""
+    """Fill `tensor` with this rank's part of what world rank `src` has.
+
+    Args:
+        tensor_or_tensor_list: On `src`, a list with an array for each rank, or one array to cut
+            along axis 0.
+
+    `ProcessGroup.scatter` has the result, the errors and what cancelling does.
+    """
     group, options = _resolve(group, sync_op, use_calc_stream)
     x = None
     with group._refusing("scatter", **options):
@@ -186,7 +216,13 @@ def reduce_scatter(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> "Work[Any]":
-    """Reduce the list, or the array cut along axis 0, and put this rank's part in `tensor`."""
+    """Reduce over all ranks with `op`, and put this rank's part in `tensor`.
+
+    Args:
+        tensor_or_tensor_list: A list with an array for each rank, or one to cut along axis 0.
+
+    `ProcessGroup.reduce_scatter` has the result, the errors and what cancelling does.
+    """
     group, options = _resolve(group, sync_op, use_calc_stream)
     with group._refusing("reduce_scatter", **options):
         x = _stacked(tensor_or_tensor_list, group.size, tensor, "tensor_or_tensor_list", cut=True)
@@ -201,7 +237,14 @@ def alltoall(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> "Work[Any]":
-    """Send part `j` to rank `j`. Takes two arrays, or two lists; an empty output list is filled."""
+    """Send part `j` to rank `j`.
+
+    Args:
+        out_tensor_or_tensor_list: For the parts that arrive. An empty list is filled.
+        in_tensor_or_tensor_list: The parts to send. Both are arrays, or both are lists.
+
+    `ProcessGroup.all_to_all` has the result, the errors and what cancelling does.
+    """
     group, options = _resolve(group, sync_op, use_calc_stream)
     out, x, size = out_tensor_or_tensor_list, in_tensor_or_tensor_list, group.size
     with _unfilled_on_failure(out):
@@ -221,7 +264,13 @@ def alltoall_single(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> "Work[Any]":
-    """Send `in_split_sizes[j]` rows to rank `j`. With no sizes, the parts are equal."""
+    """Send rows of `in_tensor` to each rank, and put the rows that arrive in `out_tensor`.
+
+    Args:
+        out_split_sizes, in_split_sizes: The rows from and for each rank. By default, equal parts.
+
+    `ProcessGroup.all_to_all_v` has the result, the errors and what cancelling does.
+    """
     group, options = _resolve(group, sync_op, use_calc_stream)
     with group._refusing("all_to_all_v", **options):
         source, target = describe(in_tensor), describe(out_tensor, True)
@@ -238,7 +287,10 @@ def send(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> "Work[None]":
-    """Send `tensor` to `dst`."""
+    """Send `tensor` to world rank `dst`, or with None, to nobody.
+
+    `ProcessGroup.send` has the result, the errors and what cancelling does.
+    """
     group, options = _resolve(group, sync_op, use_calc_stream)
     return group.send(tensor, _member(group, dst, "dst"), **options)
 
@@ -250,6 +302,9 @@ def recv(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> "Work[Any]":
-    """Fill `tensor` from the next message of `src`."""
+    """Fill `tensor` from the next message of world rank `src`. With None, leave it alone.
+
+    `ProcessGroup.recv` has the result, the errors and what cancelling does.
+    """
     group, options = _resolve(group, sync_op, use_calc_stream)
     return group.recv(tensor, _member(group, src, "src"), **options)

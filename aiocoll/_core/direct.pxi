@@ -50,7 +50,7 @@ cdef class DirectLaunches:
         if (
             native is None or source is None or not source.is_dense or not source.size
             or not (target is None or target.is_dense) or self.current_device() != self.device
-            or (call.overlaps and self._overlaps_wrongly(call))
+            or (call.overlaps and self._must_copy_input(call))
         ):
             self._lower(call, comm)
         else:

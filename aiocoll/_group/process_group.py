@@ -138,7 +138,10 @@ class ProcessGroup(SharedArrays, PartialOperations):
             service.join_if_idle()
 
     async def aclose(self) -> None:
-        """`close` without blocking the loop. If this is cancelled, the closing goes on."""
+        """`close` without blocking the loop. It raises no operation's error.
+
+        If this is cancelled, the closing goes on.
+        """
         if not self._is_inherited():
             await self._start_closing()
             if self._side is not None:

@@ -14,9 +14,11 @@ DEFAULT_TIMEOUT = 1800.0
 class Serializer(Protocol):
     """Replaces pickle. A module such as `msgpack` fits as it is."""
 
-    def dumps(self, obj: Any, /) -> bytes | str: ...
+    def dumps(self, obj: Any, /) -> bytes | str:
+        """Return `obj` as a message. An exception refuses the call."""
 
-    def loads(self, data: bytes, /) -> Any: ...
+    def loads(self, data: bytes, /) -> Any:
+        """Return the object in `data`. An exception is raised by the operation's Work."""
 
 
 class _Behaviour(TypedDict, total=False):

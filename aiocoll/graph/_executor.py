@@ -84,8 +84,13 @@ class AsyncExecutor:
     async def run(self, fetch: str | Iterable[str] = ()) -> list[Any]:
         """Advance replica 0 by `iterations_per_run` batches, and return its last values of `fetch`.
 
-        At the end of the data, or after an error in any replica, it waits for all replicas and
-        raises. Cancelling it lets replica 0 finish the batch that it has.
+        Raises:
+            EndOfData: The reader has no more batches, and all replicas have finished.
+            Exception: That of a replica or of the reader, once all replicas have stopped.
+            ValueError: `fetch` has an unknown name. No batch is lost.
+            RuntimeError: The executor is closed, or another call has not returned.
+
+        Cancelling it lets replica 0 finish the batch that it has.
         """
         names = parse_names(fetch, "fetch")
         if self._is_closed:
@@ -217,7 +222,8 @@ class AsyncExecutor:
     async def aclose(self) -> None:
         """Let each replica finish its batch, and end every thread, the reader's too.
 
-        It raises a replica's error that `run` has not raised.
+        It raises a replica's error that `run` has not raised. Cancelling it skips the steps that
+        have not begun.
         """
         await self._close(None)
 

@@ -68,10 +68,18 @@ class Graph:
         priority: float = 0,
         fresh: bool = False,
     ) -> None:
-        """Add the step `writes = function(*reads, *updates)`, which changes `updates` in place.
+        """Add the step `writes = function(*reads, *updates)`.
 
-        A plain function runs in a thread, and a coroutine function on the loop. `fresh=True` says
-        that no result is a view of an argument, so other steps need not wait to find out.
+        Args:
+            function: A plain function, which runs in a thread, or a coroutine function, which runs
+                on the loop. For several `writes`, it returns a tuple.
+            reads, writes, updates: Names of values. The step changes its `updates` in place.
+            name: For errors, drawings and traces. By default, the function's.
+            priority: Among ready steps, the highest goes first.
+            fresh: No result is a view of an argument, so other steps need not wait to find out.
+
+        Raises:
+            TypeError, ValueError: A bad argument. The graph is left as it was.
         """
         if not callable(function):
             raise TypeError(f"a step needs a function, not {function!r}")
@@ -99,9 +107,18 @@ class Graph:
         priority: float = 0,
         **options: Any,
     ) -> None:
-        """Add a collective, a send or a receive: a group's method, with names in place of its data.
+        """Add a collective, a send or a receive.
 
-        `writes` names its result. A group's `barrier` takes names as `Graph.barrier` does.
+        Args:
+            operation: A group's method, such as `world.all_reduce`.
+            arguments, options: The method's own, with names in place of its data. A group's
+                `barrier` takes names as `Graph.barrier` does.
+            writes: A name for its result.
+            name: For errors, drawings and traces. A collective also matches its peers' by it.
+            priority: Among ready steps, the highest goes first.
+
+        Raises:
+            TypeError, ValueError: A bad argument. The graph is left as it was.
         """
         is_barrier = op_type_of(operation) == "barrier"
         parsed = parse_operation(operation, () if is_barrier else arguments, options)
@@ -132,9 +149,12 @@ class Graph:
         self._append(step)
 
     def barrier(self, *names: str) -> None:
-        """Later steps that use one of the names follow earlier steps that use any of them.
+        """Later steps that use one of the `names` follow earlier steps that use any of them.
 
         With no names, that holds for all steps. It involves no other rank.
+
+        Raises:
+            TypeError: A name is not a string.
         """
         fences = parse_names(names, "barrier")
         label = " ".join(["barrier", *fences])
@@ -162,7 +182,20 @@ class Graph:
         *,
         workers: int | None = None,
     ) -> list[Any]:
-        """Run every step, on up to `workers` threads, and return the last values of `fetch`.
+        """Run every step once.
+
+        Args:
+            inputs: The values that steps use before any has written them, by name.
+            fetch: The names to return.
+            workers: How many plain functions may run at once. By default one for each core, and at
+                least 2.
+
+        Returns:
+            A list of the last values of `fetch`.
+
+        Raises:
+            TypeError, ValueError: A bad argument or an unknown name. No step has run.
+            Exception: That of the first step to fail, with a note that names the step.
 
         When a step fails or this is cancelled, running steps finish and the rest are skipped.
         Peers that needed a skipped step get an error.

@@ -19,7 +19,6 @@ class Schedule:
         self.values: list[Any] = [None] * len(plan.slot_names)
         self.for_threads: Queue = []
         self.for_loop: Queue = []
-        self.steps_left = len(plan.steps)
         self.on_barrier: Callable[[int], None] | None = None
         self._states = bytearray(len(plan.steps))
         self._finished = bytearray(len(plan.steps))
@@ -68,7 +67,6 @@ class Schedule:
         plan, overlaps = self.plan, self.overlaps
         uses_left, edges_left = self._uses_left, self._edges_left
         self._finished[index] = True
-        self.steps_left -= 1
         candidates = [] if overlaps is None else overlaps.released_by(index)
         for slot, _ in plan.accesses[index]:
             uses_left[slot] -= 1

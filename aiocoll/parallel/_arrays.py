@@ -5,7 +5,6 @@ CuPy is never imported: whoever has its arrays has done that.
 
 import contextlib
 import importlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,7 +15,6 @@ Array: TypeAlias = Any
 Dtype: TypeAlias = np.dtype[Any]
 
 _NO_SETTING = contextlib.nullcontext()
-_PER_THREAD_STREAM = 2
 
 
 def computable(x: Any) -> Array:
@@ -85,36 +83,21 @@ class Place(NamedTuple):
     other tasks use in between, so a call notes them once and restores them for each step."""
 
     xp: Any
-    device: int | None = None
+    gpu: seam.Gpu | None = None
     stream: Any = None
 
     @classmethod
     def of(cls, x: Array, role: str = "the array") -> "Place":
-        xp = module_of(x, role)
-        if xp is np:
+        if (xp := module_of(x, role)) is np:
             return HOST
-        return cls(xp, x.device.id, xp.cuda.get_current_stream(x.device.id))
+        return cls(xp, gpu := seam.gpu(x.device.id), gpu.current_stream())
 
     def for_any_thread(self) -> "Place":
-        """The per-thread stream is another one in each thread, and all wait for the null stream."""
-        if self.stream is not None and self.stream.ptr == _PER_THREAD_STREAM:
-            return self._replace(stream=self.xp.cuda.Stream.null)
-        return self
+        return self._replace(stream=self.gpu.for_any_thread(self.stream)) if self.gpu else self
 
     def entered(self) -> contextlib.AbstractContextManager[None]:
         """Never await inside."""
-        return _NO_SETTING if self.stream is None else self._on_device()
-
-    @contextlib.contextmanager
-    def _on_device(self) -> Iterator[None]:
-        # Leaving `with stream` would forget a stream that the caller chose with `use`.
-        with self.xp.cuda.Device(self.device):
-            previous = self.xp.cuda.get_current_stream()
-            self.stream.use()
-            try:
-                yield
-            finally:
-                previous.use()
+        return self.gpu.using(self.stream) if self.gpu else _NO_SETTING
 
 
 HOST = Place(np)

@@ -75,14 +75,21 @@ class GradientBuckets:
         self._shapes: list[tuple[int, ...]] = []
 
     def add(self, grad: Array) -> None:
-        """Never waits. Leave `grad` alone from now until the Work of `flush` has finished."""
+        """Add a gradient to this step. It never waits.
+
+        Args:
+            grad: A writable array or tensor. Leave it alone until the Work of `flush` has finished.
+
+        Raises:
+            TypeError, ValueError: It cannot be reduced in place. The step goes on without it.
+        """
         if is_tensor(grad) and not grad.is_cuda:
             grad = describe(grad, True).to_numpy()
         if (place := Place.of(grad, "a gradient")) is HOST:
             grad = np.asarray(grad)  # A subclass may have its own idea of being flattened.
             if not grad.flags.writeable:
                 raise ValueError("a gradient is reduced in place, and this one is read-only")
-        key = (grad.dtype.num, grad.dtype.names, place.device, getattr(place.stream, "ptr", 0))
+        key = (grad.dtype.num, grad.dtype.names, place.gpu, getattr(place.stream, "ptr", 0))
         if (bucket := self._filling.get(key)) is None:
             require_reduction(grad.dtype, self._op)  # A refused bucket would take others with it.
         if grad.nbytes >= self._bucket_bytes:
@@ -97,9 +104,19 @@ class GradientBuckets:
         self._shapes.append(grad.shape)
 
     def flush(self, *, sync_op: bool | None = None) -> Work[None]:
-        """Ends the step. When the Work has finished, every gradient of it holds the reduction.
+        """End the step. The next step's gradients may be added at once.
 
-        The next step's gradients may be added at once.
+        Args:
+            sync_op: As for the group's operations.
+
+        Returns:
+            A Work. Once it has finished, every gradient of the step holds the reduction.
+
+        Raises:
+            MismatchError: From the Work, if the ranks added different gradients.
+            CommunicationError: From the Work, that of the first bucket to fail.
+
+        Cancelling ends only the wait.
         """
         try:
             for bucket in self._filling.values():

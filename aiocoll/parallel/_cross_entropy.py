@@ -40,16 +40,39 @@ class ParallelCrossEntropy:
         self.ignore_index = operator.index(ignore_index)
 
     def forward(self, logits: Array, targets: Array, *, name: str | None = None) -> Result[Array]:
-        """Await it for the loss at each position, in at least float32, on every rank."""
+        """Await it for the loss at each position, in at least float32, on every rank.
+
+        Args:
+            logits: The shape of `targets`, with this rank's tokens along one more axis.
+            targets: Tokens, the same on all ranks.
+            name: Calls that run at the same time on one group need different names.
+
+        Raises:
+            TypeError, ValueError: A bad argument. Peers get a `MismatchError` from the call's next
+                collective, if it has one.
+            CommunicationError: That of one of its collectives.
+
+        If it is cancelled, the pass goes on in the background, since the other ranks need it.
+        """
         call = Pass(self.group, name, logits)
         return call.perform(self._forward, logits, targets, collectives=2)
 
     def backward(
         self, logits: Array, targets: Array, dy: Array | float = 1.0, *, name: str | None = None
     ) -> Result[Array]:
-        """Await it for the gradient of this rank's logits.
+        """Await it for the gradient of this rank's logits. All ranks call it.
 
-        `dy` is that of the losses, or one number for all: 1 for their sum, 1 / count for the mean.
+        Args:
+            logits, targets: What `forward` got.
+            dy: That of the losses, or one number for all: 1 for their sum, 1 / count for the mean.
+            name: Calls that run at the same time on one group need different names.
+
+        Raises:
+            TypeError, ValueError: A bad argument. Peers get a `MismatchError` from the call's next
+                collective, if it has one.
+            CommunicationError: That of one of its collectives.
+
+        If it is cancelled, the pass goes on in the background, since the other ranks need it.
         """
         call = Pass(self.group, name, logits)
         return call.perform(self._backward, logits, targets, dy, collectives=2)

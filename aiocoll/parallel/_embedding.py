@@ -36,7 +36,13 @@ class VocabParallelEmbedding(Layer):
     def from_full(
         cls, group: ProcessGroup, weight: Array, bias: None = None, **options: bool
     ) -> Self:
-        """Copies this rank's rows of a whole `[vocabulary, features]` table."""
+        """Return a layer with a copy of this rank's rows of `weight`, `[vocabulary, features]`.
+
+        `group` and `options` are those of the constructor. It involves no other rank.
+
+        Raises:
+            TypeError, ValueError: A bad argument. `bias` must be None.
+        """
         if bias is not None:
             raise ValueError("an embedding has no bias")
         check_parameters(group, weight, None)
@@ -48,16 +54,44 @@ class VocabParallelEmbedding(Layer):
         return range(self._held.start, self._held.stop)
 
     def tied_output(self, **options: bool) -> ColumnParallelLinear:
-        """The layer that turns features into logits with this one's weight and gradient."""
+        """Return the layer that turns features into logits with this one's weight and gradient.
+
+        `options` are the keywords of `ColumnParallelLinear`. An unknown one is a `TypeError`.
+        """
         return _TiedOutput(self, options)
 
     def forward(self, x: Array, *, name: str | None = None) -> Result[Array]:
-        """Await it for the vector of each token in `x`, along a new last axis."""
+        """Await it for the vector of each token, along a new last axis. All ranks call it.
+
+        Args:
+            x: Tokens, the same on all ranks.
+            name: Calls that run at the same time on one group need different names.
+
+        Raises:
+            TypeError, ValueError: A bad argument. Peers get a `MismatchError` from the call's next
+                collective, if it has one.
+            CommunicationError: That of one of its collectives.
+
+        If it is cancelled, the pass goes on in the background, since the other ranks need it.
+        """
         call = Pass(self.group, name, self.weight)
         return call.perform(self._forward, x, collectives=1)
 
     def backward(self, x: Array, dy: Array, *, name: str | None = None) -> Result[None]:
-        """Await it to add to `weight_grad`. Tokens have no gradient, so it gives None."""
+        """Await it to add to `weight_grad`. Tokens have no gradient, so it gives None.
+
+        Args:
+            x: What `forward` got.
+            dy: The gradient of what `forward` gave.
+            name: Calls that run at the same time on one group need different names.
+
+        Raises:
+            TypeError, ValueError: A bad argument. Peers get a `MismatchError` from the call's next
+                collective, if it has one.
+            CommunicationError: That of one of its collectives.
+
+        If it is cancelled, the pass goes on in the background, since the other ranks need it.
+        """
         call = Pass(self.group, name, self.weight)
         return call.perform(self._backward, x, dy, collectives=bool(self.sequence_parallel))
 

@@ -21,12 +21,37 @@ from aiocoll.parallel._products import add_into, add_product, cost_of_product, p
 
 class _Linear(Layer, abc.ABC):
     def forward(self, x: Array, *, name: str | None = None) -> Result[Array]:
-        """Await it for y. Calls that run at the same time need different names."""
+        """Await it for y. All ranks of the group call it.
+
+        Args:
+            x: Floats, with the input features along the last axis.
+            name: Calls that run at the same time on one group need different names.
+
+        Raises:
+            TypeError, ValueError: A bad argument. Peers get a `MismatchError` from the call's next
+                collective, if it has one.
+            CommunicationError: That of one of its collectives.
+
+        If it is cancelled, the pass goes on in the background, since the other ranks need it.
+        """
         call = Pass(self.group, name, self.weight)
         return call.perform(self._forward, x, collectives=self._collectives[0])
 
     def backward(self, x: Array, dy: Array, *, name: str | None = None) -> Result[Array]:
-        """Await it for dx. It adds to `weight_grad` and `bias_grad`. `x` is what `forward` got."""
+        """Await it for dx. It adds to `weight_grad` and `bias_grad`. All ranks call it.
+
+        Args:
+            x: What `forward` got.
+            dy: The gradient of what `forward` gave.
+            name: Calls that run at the same time on one group need different names.
+
+        Raises:
+            TypeError, ValueError: A bad argument. Peers get a `MismatchError` from the call's next
+                collective, if it has one.
+            CommunicationError: That of one of its collectives.
+
+        If it is cancelled, the pass goes on in the background, since the other ranks need it.
+        """
         call = Pass(self.group, name, self.weight)
         return call.perform(self._backward, x, dy, collectives=self._collectives[1])
 
@@ -103,7 +128,13 @@ class ColumnParallelLinear(_Linear):
     def from_full(
         cls, group: ProcessGroup, weight: Array, bias: Array | None = None, **options: Any
     ) -> Self:
-        """Copies this rank's columns of a whole `[in, out]` weight, and of its bias."""
+        """Return a layer with a copy of this rank's columns of `weight`, `[in, out]`, and `bias`.
+
+        `group` and `options` are those of the constructor. It involves no other rank.
+
+        Raises:
+            TypeError, ValueError: A bad argument, or outputs that do not divide among the ranks.
+        """
         check_parameters(group, weight, bias)
         outputs, vocab_size = weight.shape[1], options.get("vocab_size")
         if vocab_size is None:
@@ -174,7 +205,13 @@ class RowParallelLinear(_Linear):
     def from_full(
         cls, group: ProcessGroup, weight: Array, bias: Array | None = None, **options: Any
     ) -> Self:
-        """Copies this rank's rows of a whole `[in, out]` weight, and all of its bias."""
+        """Return a layer with a copy of this rank's rows of `weight`, `[in, out]`, and of `bias`.
+
+        `group` and `options` are those of the constructor. It involves no other rank.
+
+        Raises:
+            TypeError, ValueError: A bad argument, or inputs that do not divide among the ranks.
+        """
         check_parameters(group, weight, bias)
         rows = even_share(weight.shape[0], group, "input features")
         return cls(group, cut(weight, rows), cut(bias, ...), **options)

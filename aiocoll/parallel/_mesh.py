@@ -41,9 +41,20 @@ class Mesh(Mapping[str, ProcessGroup]):
 
 
 def mesh(group: ProcessGroup, /, **axes: int) -> Work[Mesh]:
-    """Collective. Ranks fill the axes in C order, so neighbours share a group along the last one.
+    """Lay a group's ranks out on named axes. All of them must call.
 
-    One length may be -1, for whatever the others leave.
+    Args:
+        group: Its ranks fill the axes in C order, so neighbours share a group along the last one.
+        axes: The length of each. One may be -1, for whatever the others leave.
+
+    Returns:
+        A Work for the `Mesh`.
+
+    Raises:
+        TypeError, ValueError: The ranks do not fill the axes. The others get a `MismatchError`.
+        MismatchError: From the Work, if the ranks gave different axes.
+
+    Cancelling ends only the wait.
     """
     require_group(group)
     try:

@@ -16,7 +16,8 @@ def local_groups(n: int, **options: Unpack[GroupOptions]) -> Iterator[list[Proce
 
     `options` are those of `aiocoll.init`, except that `sync_op` defaults to False: a blocking call
     on one group would keep this thread from making the others' calls. Leaving the block closes the
-    groups and their subgroups, or aborts them on an exception.
+    groups and their subgroups, or aborts them on an exception. It raises the errors of `init`, and
+    `ValueError` if `n` is below 1.
     """
     size = parse_integer(n, "n")
     if size < 1:

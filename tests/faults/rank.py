@@ -59,7 +59,7 @@ async def perform(group, step, rng, wait, shared):
     inputs = np.stack([data(step, member, length) for member in group.ranks])
     x = shared[:length] if step % 2 else np.empty(length, int)
     x[:] = inputs[rank]
-    match rng.randrange(9):
+    match rng.randrange(11):
         case 0:
             check(await wait(group.all_reduce(x)), inputs.sum(0))
         case 1:
@@ -92,6 +92,16 @@ async def perform(group, step, rng, wait, shared):
         case 8:
             async with await wait(group.split(rank % 2)) as half:
                 check(await wait(half.all_gather_object(x)), inputs[rank % 2 :: 2])
+        case 9:
+            expected = inputs[:, rank:].ravel()
+            out = np.empty_like(expected) if rank % 2 else None
+            parts = await wait(group.all_to_all_v([x[target:] for target in range(size)], out=out))
+            check(np.concatenate(parts) if out is None else out, expected)
+        case 10:
+            both = aiocoll.Work.all([group.all_gather_v(x[rank:]), group.scan(x, out=x.copy())])
+            parts, sums = await wait(both)
+            check(np.concatenate(parts), np.concatenate([inputs[r, r:] for r in range(size)]))
+            check(sums, inputs[: rank + 1].sum(0))
 
 
 async def plainly(work):

@@ -71,20 +71,20 @@ def parameters_of(text):
     return inspect.signature(eval(f"lambda {text}: None", {"ANY": aiocoll.ANY})).parameters
 
 
+def signature_of(thing):
+    # `inspect` cannot look up ANY in the signature of a compiled method.
+    if compiled := getattr(thing, "__text_signature__", None):
+        return parameters_of(compiled.lstrip("($")[:-1])
+    return inspect.signature(thing).parameters
+
+
 def assert_signature(thing, written):
     if written is None:
         return
     own, is_abridged = re.subn(r"(, )?\.\.\.$", "", written)
-    # `inspect` cannot look up ANY in the signature of a compiled method.
-    compiled = getattr(thing, "__text_signature__", None)
-    found = (
-        parameters_of(compiled.lstrip("($")[:-1])
-        if compiled
-        else inspect.signature(thing).parameters
-    )
     real = [
         parameter.replace(annotation=parameter.empty)
-        for name, parameter in found.items()
+        for name, parameter in signature_of(thing).items()
         if name != "self" and not (is_abridged and name in COMMON)
     ]
     assert list(parameters_of(own).values()) == real, thing
@@ -116,3 +116,21 @@ def test_names_and_signatures(name):
             assert holders or any(member in names_in_init(kind) for kind in kinds), member
             for kind in holders:
                 assert_signature(getattr(kind, member, None), written)
+
+
+def callables_of(module):
+    for thing in map(vars(module).get, module.__all__):
+        if not inspect.isclass(thing):
+            yield thing
+        elif not issubclass(thing, BaseException | enum.Enum):
+            yield from (getattr(thing, member, None) for member in members_of(thing))
+
+
+@pytest.mark.parametrize(
+    "name", ["aiocoll", "aiocoll.stream", "aiocoll.graph", "aiocoll.parallel", "aiocoll.testing"]
+)
+def test_docstrings_name_every_argument(name):
+    for thing in filter(inspect.isroutine, callables_of(importlib.import_module(name))):
+        words = set(re.findall(r"\w+", thing.__doc__ or ""))
+        assert words, thing
+        assert signature_of(thing).keys() - COMMON - {"self"} - words == set(), thing

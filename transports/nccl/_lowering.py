@@ -11,7 +11,7 @@ from aiocoll._arrays.dtypes import Dtype
 from aiocoll._cuda import seam
 from aiocoll._cuda.packing import Scratch
 from aiocoll._device.transfers import Even
-from aiocoll._optypes import ReduceOp
+from aiocoll._optypes import OP_TYPES, ReduceOp
 
 # NcclCommunicator, input, output, bytes of the input, stream.
 NativeCall = Callable[[Any, int, int, int, int], None]
@@ -79,17 +79,14 @@ def native_call(call: Even, size: int) -> NativeCall | None:
     return lambda comm, x, out, n, stream: comm.reduceScatter(x, out, n // share, kind, op, stream)
 
 
-def overlaps_wrongly(
-    op_type: str, rank: int, x: int, out: int, nbytes: int, out_bytes: int
-) -> bool:
-    """NCCL allows just one way of working in place."""
-    if x + nbytes <= out or out + out_bytes <= x:
+def must_copy_input(call: Even, rank: int) -> bool:
+    """NCCL allows just one way of working in place. An array with gaps is copied in any case."""
+    op_type, x, out = OP_TYPES[call.op_type], call.source, call.target
+    if x is None or out is None or not (x.is_dense and out.is_dense and x.overlaps(out)):
         return False
-    if op_type in ("all_gather", "gather"):
-        return x != out + rank * nbytes
-    if op_type in ("reduce_scatter", "scatter"):
-        return out != x + rank * out_bytes
-    return op_type == "all_to_all" or x != out
+    if op_type.deals:
+        return op_type.gathers or out.address != x.address + rank * out.nbytes
+    return x.address != out.address + rank * x.nbytes * op_type.gathers
 
 
 class Lowering:
@@ -109,7 +106,7 @@ class Lowering:
             out = x if target is source else Span(scratch.room_for(target), target.nbytes)
         if not (x.nbytes or out.nbytes):
             return
-        if overlaps_wrongly(op_type, self._rank, x.pointer, out.pointer, x.nbytes, out.nbytes):
+        if must_copy_input(call, self._rank):
             original, x = x, Span(scratch.new(x.nbytes), x.nbytes)
             scratch.copy(x.pointer, *original)
         if (native := native_call(call, self._size)) is not None:

@@ -14,7 +14,7 @@ from aiocoll._device.operation import Launched, Operation
 from aiocoll._device.transfers import Even
 
 from ._communicator import NcclCommunicator
-from ._lowering import Lowering, native_call, overlaps_wrongly
+from ._lowering import Lowering, must_copy_input, native_call
 
 if TYPE_CHECKING:
     from aiocoll._device.side import DeviceSide
@@ -41,11 +41,8 @@ class Unchecked(DirectLaunches):
 
     # The compiled base calls these three.
 
-    def _overlaps_wrongly(self, call: DeviceCall) -> bool:
-        x, out = call.source, call.target
-        assert x is not None and out is not None
-        places = x.address, out.address, x.nbytes, out.nbytes
-        return overlaps_wrongly(call.op_type.name, self._side.rank, *places)
+    def _must_copy_input(self, call: DeviceCall) -> bool:
+        return must_copy_input(Even.of(call), self._side.rank)
 
     def _fail(self, launched: Launched, error: Exception) -> Operation:
         launched.fail(error)

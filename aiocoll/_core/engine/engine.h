@@ -80,7 +80,7 @@ typedef struct {
     View *parts;
     View *outputs; /* one for each part received, and then the array that they fill, if any */
     Label *sent, *expected, *received;
-    int misfit; /* the received part that is not as expected; their count if only the total is not */
+    int misfit; /* the received part that is not as expected; their count, if the total is not */
 } Uneven;
 
 /* ---- Operations ---- */

@@ -163,7 +163,8 @@ Outcome bundles_finish(Op *op, const char **bundles)
 
     for (int i = 0; i < uneven->received_count; i++) {
         Bundle bundle = bundle_at(sources[i]);
-        int64_t offset = sizeof bundle + (bundle.sent_count + bundle.expected_count) * sizeof(Label);
+        int label_count = bundle.sent_count + bundle.expected_count;
+        int64_t offset = sizeof bundle + label_count * sizeof(Label);
         for (int earlier = 0; earlier < own_part; earlier++) {
             Label label = label_in(sources[i], earlier);
             offset += part_bytes(&label);
@@ -205,7 +206,8 @@ Outcome slots_act(Op *op, Action action)
         for (int i = 0; i < uneven->received_count; i++)
             uneven->received[i] = slots[i].label;
         if (uneven->expected_count)
-            uneven->misfit = find_misfit(uneven->expected, uneven->received, uneven->received_count);
+            uneven->misfit =
+                find_misfit(uneven->expected, uneven->received, uneven->received_count);
         *has_misfit = uneven->misfit != NO_MISFIT;
         return OUTCOME_SUCCESS;
     }
