@@ -15,7 +15,7 @@ cdef enum:
 
 @cython.final
 cdef class DataType:
-    cdef object dtype, wire_dtype
+    cdef object wire_dtype
     cdef uint64_t code
     cdef int element
     cdef int64_t stored_bytes, wire_bytes
@@ -32,6 +32,7 @@ cdef class Descriptor:
     cdef intptr_t inline_axes[2 * INLINE_AXES]
     cdef Extent extent
     cdef DataType data_type
+    cdef readonly object dtype  # The array's own, with its metadata.
     cdef readonly int ndim, device
     cdef readonly int64_t size
     cdef readonly bint is_dense, is_writable

@@ -28,10 +28,10 @@ cdef object cupy_type = None
 
 @cython.final
 cdef class DataType:
-    """What the engine needs to know of a dtype."""
+    """What the engine needs to know of a dtype. Equal dtypes share one."""
 
     def __init__(self, dtype):
-        self.dtype, self.stored_bytes, self.has_objects = dtype, dtype.itemsize, dtype.hasobject
+        self.stored_bytes, self.has_objects = dtype.itemsize, dtype.hasobject
         if self.has_objects:
             return
         self.code, self.element, self.wire_bytes, self.byte_order_table = dtypes.describe(dtype)
@@ -50,7 +50,10 @@ cdef DataType data_type_of(cnp.dtype dtype):
     cdef int number = dtype.type_num
     if number < <int>cnp.NPY_OBJECT and cnp.PyArray_IsNativeByteOrder(dtype.byteorder):
         return <DataType>BUILT_IN[number]
-    return cached_data_type(dtype)
+    try:
+        return cached_data_type(dtype)
+    except TypeError:  # It cannot be hashed.
+        return DataType(dtype)
 
 
 @cython.final
@@ -80,10 +83,6 @@ cdef class Descriptor:
     @property
     def strides(self):
         return tuple([self.steps[axis] for axis in range(self.ndim)])
-
-    @property
-    def dtype(self):
-        return self.data_type.dtype
 
     @property
     def itemsize(self):
@@ -131,7 +130,7 @@ cdef class Descriptor:
         """A NumPy array over the same memory."""
         if self.device != HOST or self.parts is not None:
             raise TypeError("only one array in host memory can be a NumPy array")
-        return as_ndarray(self, self.data_type.dtype, self.is_writable)
+        return as_ndarray(self, self.dtype, self.is_writable)
 
     def rows(self, intptr_t start, intptr_t stop):
         """As `x[start:stop]`."""
@@ -164,14 +163,15 @@ cdef object outline(Descriptor array):
     return as_ndarray(array, np.dtype((np.void, array.data_type.stored_bytes)), False)
 
 
-cdef inline Descriptor new_descriptor(int ndim, DataType data_type, owner, value, int device):
+cdef inline Descriptor new_descriptor(int ndim, cnp.dtype dtype, owner, value, int device):
     cdef Descriptor array = Descriptor.__new__(Descriptor)
     array.lengths = array.inline_axes
     if ndim > INLINE_AXES:
         array.lengths = <intptr_t *>malloc(2 * ndim * sizeof(intptr_t))
         if not array.lengths:
             raise MemoryError
-    array.steps, array.ndim, array.data_type = array.lengths + ndim, ndim, data_type
+    array.steps, array.ndim = array.lengths + ndim, ndim
+    array.dtype, array.data_type = dtype, data_type_of(dtype)
     array.owner, array.value, array.device = owner, value, device
     return array
 
@@ -203,8 +203,7 @@ cdef Descriptor measured(Descriptor array):
 
 
 cdef inline Descriptor of_ndarray(cnp.ndarray x, value):
-    cdef DataType data_type = data_type_of(<cnp.dtype>cnp.PyArray_DESCR(x))
-    cdef Descriptor array = new_descriptor(x.ndim, data_type, x, value, HOST)
+    cdef Descriptor array = new_descriptor(x.ndim, <cnp.dtype>cnp.PyArray_DESCR(x), x, value, HOST)
     cdef int64_t size = 1
     array.data, array.is_writable = cnp.PyArray_BYTES(x), cnp.PyArray_ISWRITEABLE(x)
     for axis in range(array.ndim):
@@ -214,7 +213,7 @@ cdef inline Descriptor of_ndarray(cnp.ndarray x, value):
         return measured(array)
     array.size, array.is_dense = size, True
     array.extent.low = <uintptr_t>array.data
-    array.extent.high = array.extent.low + size * data_type.stored_bytes
+    array.extent.high = array.extent.low + size * array.data_type.stored_bytes
     return array
 
 
@@ -229,7 +228,7 @@ cpdef Descriptor at_address(uintptr_t address, shape, strides, dtype, owner, val
     cdef int axis, ndim = len(shape)
     if ndim > 64 or (strides and len(strides) != ndim):
         raise ValueError(f"no array has shape {shape} and strides {strides}")
-    cdef Descriptor array = new_descriptor(ndim, data_type_of(dtype), owner, value, device)
+    cdef Descriptor array = new_descriptor(ndim, dtype, owner, value, device)
     array.data, array.is_writable = <char *>address, is_writable
     cdef int64_t step = array.data_type.stored_bytes
     for axis in reversed(range(ndim)):
@@ -244,7 +243,7 @@ cpdef Descriptor at_address(uintptr_t address, shape, strides, dtype, owner, val
 cdef Descriptor view_of(Descriptor whole, intptr_t offset, shape, strides):
     if whole.parts is not None:
         raise TypeError("several arrays that are joined cannot be cut into rows")
-    return at_address(<uintptr_t>whole.data + offset, shape, strides, whole.data_type.dtype,
+    return at_address(<uintptr_t>whole.data + offset, shape, strides, whole.dtype,
                       whole.owner, whole.value, whole.device, whole.is_writable)
 
 

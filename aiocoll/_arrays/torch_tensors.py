@@ -11,6 +11,7 @@ from aiocoll._arrays import dtypes
 from aiocoll._arrays.descriptor import ON_HOST, Descriptor, at_address
 from aiocoll._arrays.dtypes import Array, Dtype
 
+_NOT_DENSE = "a sparse, nested or quantized tensor is not one array; make it dense"
 _SHARED_WITH_NUMPY = {
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     *("bool", "float16", "float32", "float64", "complex64", "complex128"),
@@ -34,18 +35,16 @@ def locate(tensor: Any, original: Any = None) -> Descriptor:
 
     A copy of an `original` is read-only, since what was written to it would be lost.
     """
-    if tensor.layout is not sys.modules["torch"].strided or tensor.is_quantized or tensor.is_nested:
-        raise TypeError("a sparse, nested or quantized tensor is not one array; make it dense")
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
+        raise TypeError(_NOT_DENSE)
     # Either owner keeps this memory even if the caller's tensor is given other storage.
-    if tensor.is_cuda:
-        device, owner = tensor.device.index, tensor.detach()
-    elif tensor.is_cpu:
+    if tensor.is_cpu:
         device, owner = ON_HOST, tensor.untyped_storage()
     else:
-        raise TypeError(f"tensors on {tensor.device} are not supported; copy it to the host")
+        device, owner = tensor.device.index or 0, tensor.detach()
     address = tensor.data_ptr()
     # A view of freed storage still has its offset for an address.
-    is_freed = not address if tensor.is_cuda else not owner.nbytes()
+    is_freed = not owner.nbytes() if tensor.is_cpu else not address
     if (is_freed or not address) and tensor.numel():
         if is_freed:
             raise ValueError("this tensor's storage has been freed")
@@ -60,6 +59,10 @@ def locate(tensor: Any, original: Any = None) -> Descriptor:
 
 
 def adapt(tensor: Any, writes: bool) -> Descriptor:
+    if tensor.is_quantized:
+        raise TypeError(_NOT_DENSE)
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise TypeError(f"tensors on {tensor.device} are not supported; copy it to the host")
     if not (tensor.is_conj() or tensor.is_neg()):
         return locate(tensor)
     if writes or tensor.is_cuda:

@@ -96,7 +96,7 @@ cdef int attach(Operation operation, View *view, Descriptor array, bint writes,
 cdef Descriptor allocate_output(Operation operation, Request request):
     """Of the same kind as the input."""
     cdef Descriptor source = request.source
-    array = np.empty(spell(request.shape, source), source.data_type.dtype)
+    array = np.empty(spell(request.shape, source), source.dtype)
     if cnp.PyArray_CheckExact(source.value):
         operation.value = array
     else:

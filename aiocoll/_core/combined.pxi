@@ -60,8 +60,7 @@ cdef class Combined(Future):
 
     cdef int watch(self, Alarm alarm) except -1:
         for index in range(len(self.parts)):
-            if not self.part(index).is_over():
-                self.part(index).watch(alarm)
+            self.part(index).watch(alarm)  # Even one that is over: a receive may be withdrawn.
         return Future.watch(self, alarm)
 
     cdef int unwatch(self, Alarm alarm) except -1:
@@ -91,6 +90,7 @@ cdef class Combined(Future):
         for index in range(len(self.parts)):
             if not self.is_over():
                 undo.append(self.part(index).when_done(review))
+                undo.append(self.part(index).add_callback(object(), review))  # If it is withdrawn.
         review()
         if self.is_over():  # Another thread may have come first, before the list was whole.
             forget()
@@ -100,8 +100,13 @@ cdef class Combined(Future):
         for index in range(len(self.parts)):
             self.part(index).demand()
 
+    cdef int look(self) except -1:
+        for index in range(len(self.parts)):
+            self.part(index).look()
+        return 0
+
     cdef bint poll(self) except -1:
-        self.demand()
+        self.look()
         if not self.is_over():
             attend(self, 0, clock_now() + 50 * MICROSECOND)
         return self.is_over()
@@ -115,8 +120,16 @@ cdef class Combined(Future):
 
 @cython.no_gc_clear
 cdef class All(Combined):
-    cdef Py_ssize_t cursor  # The parts before it have succeeded.
+    cdef Py_ssize_t cursor  # The parts before it are over.
     cdef uint64_t failures_seen
+    cdef Future failed  # Kept once found, so that every thread blames the same part.
+    cdef bint outlasts_errors
+
+    cdef Future failure(self):
+        cdef Py_ssize_t index = -1 if self.failed is not None else self.earliest(True)
+        if index >= 0:
+            self.failed = self.part(index)
+        return self.failed
 
     cdef bint is_over(self) noexcept:
         """Takes constant time on average, so that many parts may finish one by one."""
@@ -124,25 +137,29 @@ cdef class All(Combined):
         while not self.finished and self.cursor < len(self.parts):
             if not self.part(self.cursor).is_over():
                 break
-            self.finished = self.part(self.cursor).has_failed()
+            self.finished = not self.outlasts_errors and self.part(self.cursor).has_failed()
             self.cursor += 1
-        if not self.finished and self.cursor < len(self.parts) and failures != self.failures_seen:
-            self.failures_seen = failures
-            self.finished = self.earliest(True) >= 0
         self.finished |= self.cursor == len(self.parts)
+        if not self.finished and failures != self.failures_seen and not self.outlasts_errors:
+            self.failures_seen = failures
+            self.finished = self.failure() is not None
         return self.finished
 
     cdef bint has_failed(self) noexcept:
-        return self.is_over() and (self.error is not None or self.earliest(True) >= 0)
+        return self.is_over() and (self.error is not None or self.failure() is not None)
 
     cdef uint64_t finish_order(self) noexcept:
-        cdef Py_ssize_t failed = self.earliest(True)
-        cdef uint64_t order = 0
-        if failed >= 0:
-            return self.part(failed).finish_order()
+        cdef uint64_t order = self.order
+        if self.failure() is not None:
+            return self.failed.finish_order()
         for index in range(len(self.parts)):
             order = max(order, self.part(index).finish_order())
         return order
+
+    cdef int watch(self, Alarm alarm) except -1:
+        Combined.watch(self, alarm)
+        self.failures_seen = <uint64_t>-1  # A failure that rings no more may not be counted yet.
+        return 0
 
     cdef Operation next_to_drive(self):
         return None if self.is_over() else self.drivable_from(self.cursor)
@@ -157,14 +174,11 @@ cdef class All(Combined):
 
     cdef Future culprit(self):
         """The part whose error is the whole's, or None."""
-        cdef Py_ssize_t index = self.earliest(True)
-        if index >= 0:
-            return self.part(index)
-        for index in range(len(self.parts)):
-            if self.part(index).evaluate() is not None:
-                return self.part(index)
-        index = self.earliest(True)  # Another thread may have withdrawn one meanwhile.
-        return None if index < 0 else self.part(index)
+        if self.failure() is None:
+            for index in range(len(self.parts)):
+                if self.part(index).evaluate() is not None:
+                    return self.part(index)
+        return self.failure()  # Another thread may have withdrawn one meanwhile.
 
     cpdef object evaluate(self):
         if self.error is None and not self.consumed:
@@ -185,24 +199,24 @@ cdef class All(Combined):
 
     cpdef bint is_receive(self) except -1:
         for index in range(len(self.parts)):
-            if self.part(index).is_receive() and not self.part(index).consumed:
+            if self.part(index).is_receive():
                 return True
         return False
 
     cdef int give_up(self) except -1:
         cdef bint withdrawn = False
-        for index in range(len(self.parts)):
+        for index in reversed(range(len(self.parts))):
             withdrawn |= self.part(index).give_up()
         return self.announce(withdrawn)
 
     cpdef bint withdraw(self) except -1:
+        """The last first, or a message that goes back would be offered to the later receives."""
         cdef bint withdrawn = False
-        for index in range(len(self.parts)):
+        for index in reversed(range(len(self.parts))):
             withdrawn |= self.part(index).withdraw()
         return self.announce(withdrawn)
 
     cdef bint announce(self, bint withdrawn) except -1:
-        """The engine tells no watcher when a receive that had finished is withdrawn."""
         if withdrawn:
             self.finished = True
             self.run_callbacks()
@@ -211,7 +225,15 @@ cdef class All(Combined):
     def cancel(self):
         with contextlib.suppress(CommunicationError):  # In a forked child.
             self.demand()
-        return self.withdraw()
+        if self.withdraw():
+            return True
+        if self.is_over() or not self.is_receive():
+            return False
+        # Other waits have taken its messages. It passes for a future, so it must end all the same.
+        self.error = asyncio.CancelledError(f"the wait for {self.describe()} was cancelled")
+        self.order = count_finish()
+        count_failure()
+        return self.announce(True)
 
     def cancelled(self):
         return self.has_failed() and isinstance(self.evaluate(), asyncio.CancelledError)
@@ -222,6 +244,13 @@ cdef class All(Combined):
 
     def describe(self):
         return f"all of {len(self.parts)}"
+
+
+def all_settled(works):
+    """`Work.all`, but over only once every part is, and so has let go of its arrays."""
+    cdef All future = All.__new__(All)
+    future.outlasts_errors = True
+    return work_for(future.join(tuple(works)))
 
 
 @cython.final
@@ -239,19 +268,25 @@ cdef class SendReceive(All):
         engine_detach(send.group.engine.c, send.op)
         drop_claims(send)
 
+    cdef Future failure(self):
+        if self.failed is None and self.part(0).has_failed():
+            self.failed = self.part(0)  # Its error says more than the send's.
+        return All.failure(self)
+
     cdef Future culprit(self):
-        if self.part(0).has_failed():
+        cdef Future culprit = All.culprit(self)
+        if culprit is self.part(0):
             self.release_input()
-            return self.part(0)
-        if self.part(1).has_failed():
+        elif culprit is not None:
             self.part(0).withdraw()
-            return self.part(1)
-        return All.culprit(self)
+        return culprit
 
     cdef bint poll(self) except -1:
-        if Combined.poll(self) and self.has_failed():
+        if not All.poll(self):
+            return False
+        if self.has_failed():
             self.evaluate()
-        return All.poll(self)
+        return True
 
     cdef bint announce(self, bint withdrawn) except -1:
         if withdrawn:
@@ -293,8 +328,11 @@ cdef class Any(Combined):
         cdef Py_ssize_t first = -1 if self.finished else self.earliest(False)
         if first >= 0:
             self.value, self.finished = self.parts[first], True
-            self.order = self.part(first).finish_order()
+            self.order, self.part(first).observed = self.part(first).finish_order(), True
         return self.finished
+
+    cpdef demand(self):
+        self.look()
 
     cdef Operation next_to_drive(self):
         return None if self.finished else self.drivable_from(0)

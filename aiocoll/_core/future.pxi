@@ -101,6 +101,11 @@ cdef class Future:
         """A wait was cancelled or interrupted."""
         return 0 if self.waiters else self.withdraw()
 
+    cdef int look(self) except -1:
+        """`demand`, from someone who may never ask how it ended."""
+        self.demand()
+        return 0
+
     cdef bint poll(self) except -1:
         self.demand()
         return self.is_over()

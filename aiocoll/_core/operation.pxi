@@ -70,12 +70,13 @@ cdef class Operation(Future):
         engine_watch(
             self.group.engine.c, self.op, alarm.waker.mailbox, alarm.watch_id, alarm.when_matched
         )
-        return 0
+        # The engine tells nobody when a receive that had finished is withdrawn.
+        return Future.watch(self, alarm) if self.is_receive() and alarm.future is not self else 0
 
     cdef int unwatch(self, Alarm alarm) except -1:
         if not self.group.engine.is_inherited():
             engine_unwatch(self.group.engine.c, self.op, alarm.watch_id)
-        return 0
+        return Future.unwatch(self, alarm)
 
     def when_done(self, callback):
         cdef Alarm alarm = Alarm(self, self.group.engine.service, callback)
@@ -95,14 +96,17 @@ cdef class Operation(Future):
         self.group.engine.after_call()
         return True
 
-    cpdef demand(self):
+    cdef int look(self) except -1:
         if self.group.engine.is_inherited() and not self.evaluated:
             raise self.group._closed_error()
+        return 0
+
+    cpdef demand(self):
+        self.look()
         self.observed = True
 
     cdef bint poll(self) except -1:
-        if self.group.engine.is_inherited() and not self.evaluated:
-            raise self.group._closed_error()
+        self.look()
         if not self.is_over():
             attend(self, 0, clock_now() + 50 * MICROSECOND)
             if not self.is_over():
@@ -200,6 +204,8 @@ cdef class Operation(Future):
     cdef inline int retire(self) except -1:
         if not self.lent:
             drop_claims(self)
+        if self.evaluated:
+            self.payloads = None  # The result holds those that it needs.
         if self.op.finished_at:  # Only while tracing.
             call = self.call()
             self.op.finished_at = 0
@@ -228,6 +234,7 @@ cdef class Operation(Future):
             return False
         drop_claims(self)
         self.group.engine.after_call()
+        self.run_callbacks()
         return True
 
     def cancelled(self):

@@ -77,14 +77,17 @@ cdef inline int64_t wire_bytes(Descriptor array) noexcept:
     return array.size * array.data_type.wire_bytes
 
 
-def require_reduction(dtype, op):
-    """Raises TypeError unless `op` is defined for `dtype`."""
-    check_reduction(data_type_of(dtype), parse_reduction(op))
+def can_reduce(dtype, op):
+    return is_defined(data_type_of(dtype), parse_reduction(op))
 
 
-cdef inline int check_reduction(DataType data_type, Reduction reduction) except -1:
-    if data_type.has_objects or not reduction_defined(<Element>data_type.element, reduction):
-        raise dtypes.undefined_reduction(data_type.dtype, REDUCE_OPS[<int>reduction])
+cdef inline bint is_defined(DataType data_type, Reduction reduction) noexcept:
+    return not data_type.has_objects and reduction_defined(<Element>data_type.element, reduction)
+
+
+cdef inline int check_reduction(Descriptor array, Reduction reduction) except -1:
+    if not is_defined(array.data_type, reduction):
+        raise dtypes.undefined_reduction(array.dtype, REDUCE_OPS[<int>reduction])
     return 0
 
 
@@ -157,7 +160,7 @@ cdef inline int describe_dense(Group group, Request request, x, out, op) except 
     sign(request, source)
     if traits.reduces:
         request.reduction = parse_reduction(op)
-        check_reduction(source.data_type, request.reduction)
+        check_reduction(source, request.reduction)
         request.digest = mix(request.digest, request.reduction)
     if in_place:
         request.target, request.result = source if writes else None, source.value

@@ -11,7 +11,7 @@ cdef inline bint is_plain(x) noexcept:
 
 cdef inline bint is_like(x, Descriptor model) noexcept:
     cdef cnp.ndarray array = <cnp.ndarray>x
-    if cnp.PyArray_DESCR(array) != <void *>model.data_type.dtype or array.ndim != model.ndim:
+    if cnp.PyArray_DESCR(array) != <void *>model.dtype or array.ndim != model.ndim:
         return False
     for axis in range(model.ndim):
         if array.shape[axis] != model.lengths[axis]:
@@ -89,7 +89,7 @@ cdef inline int attach_again(Operation operation, Request request, x, out) excep
         return attach_plain(operation, operation.views, x, source, request.target is source)
     cdef Descriptor model = request.output
     if out is None:
-        out = np.empty(spell(request.shape, source), source.data_type.dtype)
+        out = np.empty(spell(request.shape, source), source.dtype)
         model = describe(out)
     operation.value = out
     attach_plain(operation, &operation.views[1], out, model, True)

@@ -142,9 +142,10 @@ cdef object array_from(Request request, Payload payload, Label *label):
     else:
         row_shape = () if TRAITS[request.code].deals or model.ndim == 1 else model.shape[1:]
     if model is None:
-        data_type, is_tensor, on_device = data_type_of(note[1]), note[2], note[3]
+        _, dtype, is_tensor, on_device = note
+        data_type = data_type_of(dtype)
     else:
-        data_type = model.data_type
+        dtype, data_type = model.dtype, model.data_type
         is_tensor = type(model.value) is not cnp.ndarray and torch_tensors.is_tensor(model.value)
     if on_device and not request.on_device:
         raise CommunicationError(
@@ -152,19 +153,20 @@ cdef object array_from(Request request, Payload payload, Label *label):
             "call group.device.use() first"
         )
     if on_device:
-        return (label.rows, *row_shape) if ndim else (), data_type.dtype, is_tensor
+        return (label.rows, *row_shape) if ndim else (), dtype, is_tensor
 
     lengths[0] = label.rows
     for axis in range(len(row_shape)):
         lengths[1 + axis] = row_shape[axis]
-    Py_INCREF(data_type.wire_dtype)  # NumPy takes this reference.
+    arrived_as = data_type.wire_dtype if data_type.byte_order else dtype
+    Py_INCREF(arrived_as)  # NumPy takes this reference.
     array = PyArray_NewFromDescr(
-        <void *>cnp.ndarray, <void *>data_type.wire_dtype, ndim + len(row_shape), lengths, NULL,
+        <void *>cnp.ndarray, <void *>arrived_as, ndim + len(row_shape), lengths, NULL,
         payload.data, cnp.NPY_ARRAY_WRITEABLE, NULL,
     )
     cnp.set_array_base(array, payload)
     if data_type.byte_order:
-        array = array.astype(data_type.dtype)
+        array = array.astype(dtype)
     if model is None:
         return torch_tensors.from_numpy(array) if is_tensor else array
     return array if type(model.value) is cnp.ndarray else converter_for(model.value)(array)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from aiocoll import ProcessGroup, ReduceOp, Work
-from aiocoll._lowlevel import describe, is_tensor, require_reduction
+from aiocoll._lowlevel import can_reduce, describe, is_tensor
 from aiocoll.parallel._arrays import HOST, Array, Place
 from aiocoll.parallel._together import Agreement, after_all, require_group
 
@@ -90,8 +90,9 @@ class GradientBuckets:
             if not grad.flags.writeable:
                 raise ValueError("a gradient is reduced in place, and this one is read-only")
         key = (grad.dtype.num, grad.dtype.names, place.gpu, getattr(place.stream, "ptr", 0))
-        if (bucket := self._filling.get(key)) is None:
-            require_reduction(grad.dtype, self._op)  # A refused bucket would take others with it.
+        # Checked here, because a refused bucket would take other gradients with it.
+        if (bucket := self._filling.get(key)) is None and not can_reduce(grad.dtype, self._op):
+            raise TypeError(f"{self._op} is not defined for a gradient of {grad.dtype}")
         if grad.nbytes >= self._bucket_bytes:
             self._start(_Bucket(place, [grad]))
         else:

@@ -60,7 +60,8 @@ def mesh(group: ProcessGroup, /, **axes: int) -> Work[Mesh]:
     try:
         lengths = _lengths(axes, group.size)
     except (TypeError, ValueError) as error:
-        refuse(group, "split", error)
+        for _ in range(1 + len(axes)):  # As many turns as the other ranks take.
+            refuse(group, "split", error)
         raise
     agreement = Agreement(group, lengths)
     splits, stride = {}, group.size

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.futures import Future
 
 import aiocoll
-from aiocoll._lowlevel import follow, fork, is_over
+from aiocoll._lowlevel import all_settled, follow, fork, is_over
 
 Part: TypeAlias = aiocoll.Work[Any]
 
@@ -33,7 +33,7 @@ class Work(dist.Work):
     def __init__(self, parts: list[Part], outputs: Sequence[Tensor]) -> None:
         dist.Work.__init__(self)
         self.parts, self._outputs = parts, list(outputs)
-        self.whole: Part = parts[0] if len(parts) == 1 else aiocoll.Work.all(parts)
+        self.whole: Part = parts[0] if len(parts) == 1 else all_settled(parts)
 
     def _conclude(self, seconds: float | None = None) -> None:
         """Waits and takes the result, which is what consumes a message."""
@@ -44,8 +44,9 @@ class Work(dist.Work):
         except Exception as error:
             if not is_over(self.whole):  # From a signal handler, or the wait's own timeout.
                 raise
-            # It may have succeeded just after the wait gave up.
-            self._error = error if self.whole.cancelled() else self.whole.exception()  # type: ignore[assignment]
+            if seconds is not None:  # It may have succeeded just after the wait gave up.
+                return self._conclude()
+            self._error = error
         self._concluded = True
         if self.backlog is not None:
             self.backlog.discard(self)

@@ -223,3 +223,13 @@ async def test_scatter_v_tells_the_other_ranks_the_dtype(world, dtype):
         (2, 0),
         (3, 0),
     ]
+
+
+@pytest.mark.parametrize("operation", ["all_gather", "all_gather_v"])
+async def test_a_new_result_has_the_dtype_of_its_own_input(world, operation):
+    fields = [("a", int), ("b", float)]
+    labelled = np.dtype(np.int8, metadata={"enum": {"red": 0}})
+    for dtype in np.dtype(fields), np.dtype((np.record, fields)), np.dtype(np.int8), labelled:
+        for _ in range(2):
+            found = (await getattr(world, operation)(np.zeros(2, dtype)))[0].dtype
+            assert (found, found.type, found.metadata) == (dtype, dtype.type, dtype.metadata)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import sys
 import threading
 import time
 
@@ -174,7 +175,8 @@ async def test_any_takes_no_message_and_raises_no_error(pair):
     assert (await Work.any([pair[0].recv_object(1)])).cancel()
     assert await pair[0].recv_object(1) == "kept"
     failing = pair[0].recv_object(1, timeout=0)
-    assert await Work.any([pair[0].recv_object(1, 5), failing]) is failing
+    assert await Work.any([loser := pair[0].recv_object(1, 5), failing]) is failing
+    assert loser.cancel()
     assert isinstance(failing.exception(), aiocoll.OperationTimeout)
 
 
@@ -231,3 +233,108 @@ async def test_bad_arguments(pair):
                 nested = combine([nested])
     with pytest.raises(ValueError, match="at least one"):
         Work.any([])
+
+
+async def test_the_deepest_nesting_reports_its_failures(pair):
+    receives = [pair[0].recv(np.zeros(1), 1, tag=tag, timeout=0.01) for tag in range(100)]
+    whole = receives[0]
+    for receive in receives[1:]:
+        whole = Work.all([whole, receive])
+    await until(lambda: all(receive.is_completed() for receive in receives))
+    with pytest.raises(aiocoll.OperationTimeout):
+        await Work.all([whole])
+
+
+async def test_wait_for_ends_though_another_wait_took_the_message(pair):
+    receive, total = pair[0].recv_object(1), pair[0].all_reduce(1)
+    whole = Work.all([receive, total])
+    waiting = asyncio.ensure_future(by_wait_for(whole))
+    await pair[1].send_object("taken", 0)
+    assert await receive == "taken"
+    await asyncio.wait([waiting], timeout=10)
+    assert isinstance(waiting.exception(), TimeoutError) and whole.cancelled()
+    assert await Work.all([total, pair[1].all_reduce(1)]) == [2, 2]
+
+
+async def test_a_withdrawn_message_is_not_offered_to_the_later_parts(pair):
+    header, body = pair[0].recv(np.zeros(1), 1), pair[0].recv(np.zeros(9), 1)
+    await pair[1].send(np.ones(1), 0)
+    await until(header.is_completed)
+    assert Work.all([header, body]).cancel() and header.cancelled() and body.cancelled()
+    assert await pair[0].recv(np.zeros(1), 1) == [1]
+
+
+@pytest.mark.parametrize("chains", [False, True])
+async def test_withdrawing_a_finished_part_ends_the_wait(pair, chains):
+    async def wait(work):
+        await work
+
+    arrived, never = pair[0].recv_object(1), pair[0].recv_object(1, tag=1)
+    whole = Work.all([arrived, never])
+    waiting = asyncio.create_task(wait(whole.then(print) if chains else whole))
+    await pair[1].send_object("back", 0)
+    await until(arrived.is_completed)
+    await asyncio.sleep(0.02)  # The wait goes to sleep.
+    assert arrived.cancel()
+    await asyncio.wait([waiting], timeout=10)
+    assert waiting.cancelled()
+
+
+def test_polling_and_losing_a_race_are_not_waits(pair):
+    exchange = pair[0].sendrecv(np.ones(1), None, np.zeros(1), 1)
+    loser = pair[0].recv_object(1, tag=1)
+    assert not exchange.is_completed()
+    Work.any([loser, pair[0].send_object(0, None)]).wait()
+    with pytest.warns(RuntimeWarning) as warnings:
+        del exchange, loser
+        gc.collect()
+    assert len(warnings) == 2
+
+
+@pytest.mark.ranks(2)
+def test_a_failed_sendrecv_that_is_completed_has_let_go_of_its_input(world):
+    for tag in range(30):
+        if world.rank == 0:
+            x = np.ones(100_000)
+            work = world.sendrecv(x, 1, np.empty(4), 1, tag=tag, sync_op=False)
+            world.barrier()
+            while not work.is_completed():
+                pass
+            x[:] = 7
+            world.barrier()
+            assert isinstance(work.exception(), aiocoll.MismatchError)
+            world.recv(np.empty(5), 1, tag=tag)
+        else:
+            world.barrier()
+            world.send(np.ones(5), 0, tag=tag)
+            world.barrier()
+            assert (world.recv(np.empty(100_000), 0, tag=tag).wait() == 1).all()
+        world.barrier()
+
+
+def test_all_threads_get_the_error_of_a_sendrecvs_send():
+    def wait(work, start):
+        start.wait()
+        try:
+            work.wait()
+        except BaseException as error:
+            kinds.add(type(error))
+
+    kinds, interval = set(), sys.getswitchinterval()
+    with local_groups(3, timeout=30) as (group, gone, _silent):
+        gone.abort()
+        sys.setswitchinterval(1e-6)
+        try:
+            for _ in range(100):
+                work, start = (
+                    group.sendrecv(np.ones(10**5), 1, np.empty(4), 2),
+                    threading.Barrier(4),
+                )
+                threads = [threading.Thread(target=wait, args=(work, start)) for _ in range(4)]
+                for thread in threads:
+                    thread.start()
+                for thread in threads:
+                    thread.join()
+        finally:
+            sys.setswitchinterval(interval)
+    assert kinds == {aiocoll.PeerFailedError}

@@ -252,6 +252,16 @@ async def test_results_may_share_a_nested_constant():
     assert [each.x.sum() for each in await graph.run({}, ["a", "b", "c"])] == [2, 2, 0]
 
 
+@pytest.mark.filterwarnings("ignore:.*quantize")
+async def test_arrays_that_no_operation_takes_are_ordered_too():
+    torch, graph = pytest.importorskip("torch"), Graph()
+    tensor = torch.quantize_per_tensor(torch.zeros(4), 1.0, 0, torch.qint8)
+    graph.add(late(lambda head: head.fill_(1)), updates="head")
+    graph.add(lambda whole, _odd: whole.int_repr().sum(), reads=["whole", "odd"], writes="total")
+    odd = np.zeros(1, {"names": ["a"], "formats": [int], "titles": [["unhashable"]]})
+    assert await graph.run({"head": tensor[:2], "whole": tensor, "odd": odd}, "total") == [2]
+
+
 async def test_a_lazy_torch_module_is_a_step():
     torch, graph = pytest.importorskip("torch"), Graph()
     graph.add(torch.nn.LazyLinear(3), reads="x", writes="y")

@@ -310,6 +310,8 @@ async def test_mesh(world):
             mesh(world, **lengths)
     with pytest.raises(aiocoll.MismatchError, match=r"disagrees with ranks? .* on mesh\("):
         await (mesh(world, dp=2, tp=2) if world.rank else mesh(world, tp=2, dp=2))
+    with pytest.raises(aiocoll.MismatchError if world.rank else ValueError, match="do not fill"):
+        await mesh(world, dp=2, tp=2 if world.rank else 3)
     assert await world.all_reduce(1) == 4
 
 

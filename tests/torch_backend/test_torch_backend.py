@@ -1,6 +1,7 @@
 """`torch.distributed` on aiocoll, beside the same calls on gloo."""
 
 import asyncio
+import contextlib
 import importlib
 import importlib.util
 import logging
@@ -301,6 +302,31 @@ def test_a_barrier_covers_collectives_that_nobody_waits_for(rank):
     dist.all_to_all_single(swapped, torch.full((SIZE,), float(rank)), async_op=True)
     dist.barrier()
     assert (large[-1].item(), large.min().item(), swapped.tolist()) == (3, 3, [0, 1, 2])
+
+
+def test_a_barrier_raises_only_when_all_that_it_covers_is_over(rank):
+    dist.all_reduce(torch.ones(1 + rank), async_op=True)
+    time.sleep(0.1 * rank)
+    dist.all_reduce(x := torch.ones(1), async_op=True)
+    with pytest.raises(aiocoll.MismatchError):
+        dist.barrier()
+    assert x.item() == 3
+
+
+def test_a_message_that_comes_as_a_wait_ends_is_taken_once(rank):
+    x = torch.zeros(1)
+    for number in range(1000 * (rank < 2)):
+        if rank == 0:
+            time.sleep(number % 7 * 3e-5)
+            dist.send(x.fill_(number), 1)
+            continue
+        work = dist.irecv(x, 0)
+        while True:
+            with contextlib.suppress(aiocoll.OperationTimeout):
+                work.wait(timedelta(microseconds=50))
+                break
+        del work
+        assert x.item() == number
 
 
 def test_collectives_that_nobody_waits_for_have_their_failures_logged(rank, caplog):
