@@ -86,7 +86,7 @@ test-install: .venv-build/tools
 	@.venv-build/bin/python tests/install.py --oldest $(OLDEST_PYTHON) --newest $(NEWEST_PYTHON) \
 		$(LABELLED)
 
-# On a machine with a GPU. It needs no MPI.
+# On a machine with a GPU. It needs no MPI and no network.
 test-gpu:
 	tests/gpu/run
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from simulator import fixtures as gpu
-from support import MPI_ENVIRONMENT, MPIRUN, TINY
+from support import AIOCOLL, MPI_ENVIRONMENT, MPIRUN, TINY
 from support.plugin_suites import Suite, eventually
 
 FABRICS = [
@@ -60,7 +60,7 @@ def job(tmp_path):
         script.write_text(JOB_IMPORTS + textwrap.dedent(source))
         command = {
             "python": [sys.executable],
-            "aiocoll": [Path(sys.executable).with_name("aiocoll"), "run", *options, "-n", ranks],
+            "aiocoll": [AIOCOLL, "run", *options, "-n", ranks],
             "mpirun": [MPIRUN, *options, "-n", ranks, sys.executable, "-u"],
         }[launcher]
         process = subprocess.Popen(

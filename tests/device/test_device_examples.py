@@ -19,5 +19,9 @@ def test_the_overlap_example(cupy):
     assert output.count("average 0.5, product 16") == 3
 
 
+def test_the_benchmark_of_communicators(cupy):
+    assert run_on_two_ranks("benchmarks/communicators.py").count(" MiB") == 15
+
+
 def test_the_overhead_benchmark_still_fits_the_seam():
     assert run_on_two_ranks("benchmarks/device_overhead.py", "1").count("µs a call") == 5

@@ -35,7 +35,7 @@ def stand_in_for_torch(cupy):
         return cupy.cuda.Stream.from_external(foreign) if handle else cupy.cuda.Stream.null
 
     class Tensor:
-        is_cuda, is_quantized, is_nested, layout = True, False, False, "strided"
+        is_cuda, is_cpu, is_quantized, is_nested, layout = True, False, False, False, "strided"
 
         def __init__(self, array):
             self.array, self.shape, self.dtype = array, array.shape, array.dtype

@@ -7,7 +7,7 @@ import pytest
 import aiocoll
 from aiocoll.graph import Graph
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.gpu, pytest.mark.ranks(2)]
 
 
 @pytest.fixture

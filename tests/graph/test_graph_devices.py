@@ -11,6 +11,8 @@ from support import until
 
 from aiocoll.graph import AsyncExecutor, BufferedReader, EndOfData, Graph
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.fixture
 def world_options():

@@ -14,7 +14,7 @@ from aiocoll.parallel import (
     VocabParallelEmbedding,
 )
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.gpu, pytest.mark.ranks(2)]
 
 
 @pytest.fixture

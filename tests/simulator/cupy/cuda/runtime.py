@@ -50,6 +50,11 @@ def deviceGetPCIBusId(device):
     return f"0000:{0x10 + _valid_device(device):02X}:00.0"
 
 
+def memGetInfo():
+    total = 80 << 30
+    return total - _memory.used_bytes(), total
+
+
 def deviceSynchronize():
     device = _thread.device
     _process.log("deviceSynchronize", device)
