@@ -225,17 +225,18 @@ def from_numpy(cnp.ndarray x not None, value):
 cpdef Descriptor at_address(uintptr_t address, shape, strides, dtype, owner, value,
                             int device=HOST, bint is_writable=True):
     """`strides` are in bytes, or None for C order."""
-    cdef int axis, ndim = len(shape)
-    if ndim > 64 or (strides and len(strides) != ndim):
+    cdef tuple lengths = tuple(shape), steps = () if strides is None else tuple(strides)
+    cdef int axis, ndim = len(lengths)
+    if ndim > 64 or (steps and len(steps) != ndim):
         raise ValueError(f"no array has shape {shape} and strides {strides}")
     cdef Descriptor array = new_descriptor(ndim, dtype, owner, value, device)
     array.data, array.is_writable = <char *>address, is_writable
     cdef int64_t step = array.data_type.stored_bytes
     for axis in reversed(range(ndim)):
-        array.lengths[axis] = shape[axis]
+        array.lengths[axis] = lengths[axis]
         if array.lengths[axis] < 0:
             raise ValueError(f"no array has shape {shape}")
-        array.steps[axis] = strides[axis] if strides else step
+        array.steps[axis] = steps[axis] if steps else step
         step *= array.lengths[axis]
     return measured(array)
 

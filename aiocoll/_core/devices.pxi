@@ -1,10 +1,11 @@
 # Device arrays. The engine only matches their calls: a group's device side moves the data.
 
 @cython.final
+@cython.freelist(4)
 cdef class DeviceCall:
     """A call's device arrays, as the device side gets them. `handshake` matches it on the host."""
 
-    cdef readonly Work work
+    cdef Work handshake_work  # When it goes, a submitted handshake is left in the engine's care.
     cdef readonly Operation handshake
     cdef readonly object side
     cdef readonly object stream  # The calculation stream.
@@ -12,8 +13,11 @@ cdef class DeviceCall:
     cdef readonly Descriptor source, target
     cdef readonly object value, ticket
     cdef readonly bint overlaps  # An input shares memory with an output.
+    cdef bint is_launched  # By the call itself.
 
     def submit(self):
+        if self.handshake_work is None:
+            self.handshake_work = work_for(self.handshake)
         self.handshake.group.submit(self.handshake)
         self.handshake.group.engine.after_call()
 
@@ -58,17 +62,19 @@ cdef class DeviceCall:
 
     @property
     def kind(self):
+        return self.kind_code()
+
+    cdef inline uint64_t kind_code(self) noexcept:
         """All that a collective's ranks agree on, but for the shape."""
         cdef Op *op = self.handshake.op
         cdef int operation = op.op_type * REDUCE_KINDS + <int>op.reduction
         return mix(mix(op.dtype, operation), self.handshake.declared_peer)
 
 
-cdef DeviceCall new_device_call(Work work, Descriptor first, stream):
+cdef DeviceCall new_device_call(Operation operation, Descriptor first, stream):
     """The first array of a call decides its calculation stream."""
     cdef DeviceCall call = DeviceCall.__new__(DeviceCall)
-    cdef Operation operation = <Operation>work.future
-    call.work, call.handshake, call.value = work, operation, operation.value
+    call.handshake, call.value = operation, operation.value
     call.side = operation.group._side
     if call.side is None:
         call.side = operation.group._open_side()
@@ -98,19 +104,18 @@ cdef int claim_on_device(DeviceCall call, Descriptor array, bint writes,
 
 
 cdef Work start_on_device(Operation operation, stream):
-    cdef Work work = work_for(operation)
     cdef Request request = operation.request
     cdef DeviceCall call
     if request.parts is not None:
         arrays = (request.outputs or []) + request.parts
-        call = new_device_call(work, arrays[0] if arrays else None, stream)
+        call = new_device_call(operation, arrays[0] if arrays else None, stream)
         for array in request.outputs or ():
             claim_on_device(call, array, True, None)
         for array in request.parts:
             claim_on_device(call, array, False, operation)
         return launch(call)
     first = request.source if request.target is None else request.target
-    call = new_device_call(work, first, stream)
+    call = new_device_call(operation, first, stream)
     call.source, call.target = request.source, request.target
     if request.allocates:
         shape = spell(request.shape, request.source)
@@ -126,7 +131,7 @@ cdef Work start_on_device(Operation operation, stream):
 cdef Work launch(DeviceCall call):
     cdef Work work = work_for(call.side.start(call))
     call.handshake.launches = True
-    return end_device_call(work, call.handshake)
+    return work if call.is_launched else end_device_call(work, call.handshake)
 
 
 cdef inline Work end_device_call(Work work, Operation operation):
@@ -141,7 +146,8 @@ cdef DeviceCall device_message(Work work, stream, Operation writer):
         return None
     cdef Operation operation = <Operation>work.future
     cdef Descriptor array = operation.subject
-    cdef DeviceCall call = new_device_call(work, array, stream)
+    cdef DeviceCall call = new_device_call(operation, array, stream)
+    call.handshake_work = work
     if operation.op.kind == OP_SEND:
         call.source = array
     else:

@@ -23,11 +23,12 @@ cdef class DirectLaunches:
         cdef Operation handshake = call.handshake
         if not handshake.on_calc_stream or handshake.name is not None or len(self._backlog):
             return self._hand_over(call)
-        native = self._kinds.get(call.kind, UNSEEN)
+        native = self._kinds.get(call.kind_code(), UNSEEN)
         if native is UNSEEN:
             return self._hand_over(call)
         self._count += 1
-        future = self.new_future(self.future_type)
+        cdef Future future = self.new_future(self.future_type)
+        future.skips_drop = True
         future._launch = call, self._communicator, self._count
         self.acquire()
         try:
@@ -37,7 +38,7 @@ cdef class DirectLaunches:
                 self.release()
         except Exception as error:
             return self._fail(future, error)
-        handshake.lent = False
+        handshake.lent, call.is_launched = False, True
         drop_claims(handshake)
         return future
 
@@ -55,5 +56,6 @@ cdef class DirectLaunches:
             self._lower(call, comm)
         else:
             out = 0 if target is None else <uintptr_t>target.data
-            native(comm, <uintptr_t>source.data, out, source.nbytes, call.stream.ptr)
+            nbytes = source.size * source.data_type.stored_bytes
+            native(comm, <uintptr_t>source.data, out, nbytes, call.stream.ptr)
         return 0

@@ -80,7 +80,6 @@ class Operation(Future):
 
 @final
 class DeviceCall:
-    work: Final[Work[Any]]
     handshake: Final[Operation]
     side: Final[Any]
     stream: Final[Any]

@@ -43,7 +43,7 @@ cdef class Work:
         return types.GenericAlias(cls, result)
 
     def __del__(self):
-        if self.future is not None:
+        if needs_dropping(self):
             self.future.drop()
 
     @staticmethod
@@ -223,7 +223,9 @@ cdef class Work:
 
 
 cdef bint needs_dropping(Work work) noexcept:
-    return type(work.future) is not Operation or not (<Operation>work.future).is_spent()
+    if type(work.future) is not Operation:
+        return work.future is not None and not work.future.skips_drop
+    return (<Operation>work.future).submitted and not (<Operation>work.future).is_spent()
 
 
 guard_finalizer(Work, <void *>needs_dropping)

@@ -215,7 +215,6 @@ class Launched(Operation):
     _launch: tuple[DeviceCall, Communicator, int]  # The number counts the communicator's calls.
     _lock = threading.RLock()
     may_be_unlaunched = False
-    drop = Future.drop
 
     def __getattr__(self, name: str) -> Any:
         with self._lock:
