@@ -121,7 +121,8 @@ class StoreBootstrap:
             gone = {*self._exited(), *(self._store.left if self._round > 1 else ())}
             if gone.intersection(missing):
                 raise _left(gone.intersection(missing))
-            self._check_deadline(sorted(set(missing) - self._store.left) or missing)
+            if self._deadline.is_spent():
+                raise self._timeout(sorted(set(missing) - self._store.left) or missing)
             if missing != published:
                 self._set("missing", published := missing)
             self._store.wait(_LOOK_INTERVAL)
@@ -134,7 +135,8 @@ class StoreBootstrap:
                 break
             if has_exited or 0 in self._store.left:
                 raise _left([0])
-            self._check_deadline(set(self._get("missing") or ()) - {self.rank} or [0])
+            if self._deadline.is_spent():
+                raise self._timeout(self._absent())
         if "left" in news:
             raise _left(news["left"])
         if "late" in news:
@@ -142,13 +144,18 @@ class StoreBootstrap:
             raise OperationTimeout(message, missing=news["late"])
         return list(news["values"])
 
-    def _check_deadline(self, missing: Iterable[int]) -> None:
-        if self._deadline.is_spent():
-            raise OperationTimeout(
-                f"init on rank {self.rank} gave up after {self._deadline.seconds:g} s: "
-                f"{name_ranks(missing)} did not join. Every rank must call init",
-                missing=missing,
-            )
+    def _absent(self) -> list[int]:
+        """As far as a rank other than 0 can tell."""
+        if (missing := self._get("missing")) is None and self._store.is_shared:
+            missing = [rank for rank in range(self.size) if self._get(rank) is None]
+        return [rank for rank in missing or () if rank != self.rank] or [0]
+
+    def _timeout(self, missing: list[int]) -> OperationTimeout:
+        return OperationTimeout(
+            f"init on rank {self.rank} gave up after {self._deadline.seconds:g} s: "
+            f"{name_ranks(missing)} did not join. Every rank must call init",
+            missing=missing,
+        )
 
     def new_communicator(self) -> "Intracomm":
         raise CommunicationError(

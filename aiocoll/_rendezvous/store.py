@@ -10,6 +10,8 @@ class Store:
     unless its readers can do with either value.
     """
 
+    is_shared = False  # Every rank can read the keys of every other.
+
     def __init__(self) -> None:
         self._values: dict[str, str] = {}
 

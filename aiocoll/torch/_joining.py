@@ -36,6 +36,8 @@ def join_world(store: Store, rank: int, size: int, timeout: timedelta) -> aiocol
 
 
 class _TorchStore(_lowlevel.Store):
+    is_shared = True
+
     def __init__(self, store: Store, prefix: str) -> None:
         self._store, self._prefix, self._pause = store, prefix, 0.001
 
