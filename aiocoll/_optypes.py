@@ -99,6 +99,10 @@ OP_TYPE_LIST = (
     _like(_all_gather, "all_gather_partial", "out x num id"),
     OpType("send_partial", "x dst num id * tag?", Kind.SEND),
     OpType("recv_partial", "out src num id * tag?", Kind.RECEIVE),
+    _like(_all_gather, "accept", "listener * wait?"),
+    _like(_all_gather, "shared", "shape dtype"),
+    _like(_all_gather, "to_mpi", ""),
+    _like(_all_gather, "split_by_host", ""),
 )
 OP_TYPES = {op_type.name: op_type for op_type in OP_TYPE_LIST}
 
