@@ -24,6 +24,7 @@ def extension(name: str, *sources: str) -> Extension:
             "aiocoll/_arrays",
             "transports/shm",
             "transports/mpi",
+            "transports/tcp",
             "transports/nccl",
             numpy.get_include(),
         ],
@@ -50,6 +51,11 @@ setup(
                 "aiocoll.transports.mpi._link",
                 "transports/mpi/_link.pyx",
                 "transports/mpi/mpi_link.c",
+            ),
+            extension(
+                "aiocoll.transports.tcp._link",
+                "transports/tcp/_link.pyx",
+                *glob("transports/tcp/*.c"),
             ),
             extension(
                 "aiocoll.transports.nccl._binding",

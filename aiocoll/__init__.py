@@ -1,4 +1,4 @@
-"""Collective communication for asyncio, over shared memory and MPI."""
+"""Collective communication for asyncio, over shared memory, TCP, MPI and NCCL."""
 
 import importlib as _importlib
 import typing as _typing
@@ -17,8 +17,9 @@ if _typing.TYPE_CHECKING:
     from aiocoll._core.native import Work
     from aiocoll._group.messages import Message
     from aiocoll._group.process_group import ProcessGroup
-    from aiocoll._init import init, init_async, run
+    from aiocoll._init import connect, init, init_async, run
     from aiocoll._optypes import ANY, ReduceOp
+    from aiocoll._rendezvous.listener import Listener, listen
     from aiocoll._world.options import Serializer
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "CommunicationError",
     "DeadlockError",
     "GroupClosedError",
+    "Listener",
     "Message",
     "MismatchError",
     "OperationTimeout",
@@ -34,8 +36,10 @@ __all__ = [
     "ReduceOp",
     "Serializer",
     "Work",
+    "connect",
     "init",
     "init_async",
+    "listen",
     "run",
     "stream",
 ]
@@ -45,7 +49,8 @@ _HOMES = {
     "_group.process_group": ["ProcessGroup"],
     "_core.native": ["Work"],
     "_group.messages": ["Message"],
-    "_init": ["init", "init_async", "run"],
+    "_init": ["connect", "init", "init_async", "run"],
+    "_rendezvous.listener": ["Listener", "listen"],
     "_optypes": ["ANY", "ReduceOp"],
     "_world.options": ["Serializer"],
 }

@@ -32,12 +32,11 @@ from aiocoll._launch.job import Job, RankExit
 from aiocoll._launch.mpirun import find_mpirun
 from aiocoll._optypes import OP_TYPES, Kind, OpType, check_keywords
 from aiocoll._os import fork, memory_files, sockets
-from aiocoll._os.processes import host_difference, host_identity
 from aiocoll._os.threads import Housekeeper
-from aiocoll._rendezvous.bootstrap import Deadline, StoreBootstrap
-from aiocoll._rendezvous.store import Store
+from aiocoll._rendezvous.bootstrap import Deadline
 from aiocoll._world import launchers, place, runtime, service, shutdown, trace
 from aiocoll._world.init import restart_world_numbers
+from aiocoll._world.meetings import hosts_at_store
 from aiocoll._world.options import GroupOptions
 from aiocoll._world.shutdown import close_all
 from aiocoll.transports.mpi._library import abandoned_collectives as abandoned_mpi_collectives

@@ -22,6 +22,10 @@ class Tuning:
     pairing_milliseconds: int = 20  # How long a half of a device sendrecv waits for the other.
     ranks_per_host: int = 0  # Pretends that there are several hosts.
 
+    def shared(self) -> str:
+        """Those that choose plans and frames, and so must be the same on every rank."""
+        return f"thresholds {self.inline_bytes} {self.credit_bytes} {self.radix} {self.placement}"
+
 
 def current() -> Tuning:
     settings = (item.split("=") for item in os.environ.get(VARIABLE, "").split(",") if item)

@@ -54,6 +54,8 @@ cdef extern from "engine.h" nogil:
 
     ctypedef struct Link:
         size_t frame_bytes
+    ctypedef struct Network:
+        pass
     ctypedef struct CEngine "Engine":
         pass
     ctypedef struct Context:
@@ -135,7 +137,7 @@ cdef extern from "engine.h" nogil:
         const uint64_t *processes
         bint oversubscribed, tracing
         Record *history
-    CEngine *engine_new(const Settings *, Link **, Mailbox *)
+    CEngine *engine_new(const Settings *, Link **, Network *, Mailbox *)
     int engine_start(CEngine *)
     void engine_stop(CEngine *)
     void engine_free(CEngine *)

@@ -130,6 +130,7 @@ cdef class Engine:
         settings.history = <Record *>history
         settings.history_length = history_bytes // sizeof(Record)
         cdef Link **links = <Link **>allocate_zeroed(self.size * sizeof(Link *))
+        cdef void *sockets = NULL
         try:
             for peer, route in enumerate(routes):
                 if peer == rank:
@@ -138,7 +139,8 @@ cdef class Engine:
                     links[peer] = queue_link_base(self.queues)
                 else:
                     links[peer] = <Link *>PyCapsule_GetPointer(route.capsule, "aiocoll.Link")
-            self.c = engine_new(&settings, links, self.service.mailbox)
+                    sockets = sockets or PyCapsule_GetContext(route.capsule)
+            self.c = engine_new(&settings, links, <Network *>sockets, self.service.mailbox)
         finally:
             free(links)
         cdef int error = engine_start(self.c)

@@ -57,7 +57,10 @@ def _departure(group: Members, member: int) -> Goodbye:
         return Goodbye(*json.loads(reason))
     if presence in (Presence.LEAVING, Presence.LEFT):
         return Goodbye("closed the group, or reached the end of its program.")
-    return Goodbye("died without a goodbye: it was killed, crashed or called os._exit.")
+    cause = "it was killed, crashed or called os._exit"
+    if group._is_over_network(member):
+        cause += ", or its host has been out of reach for AIOCOLL_HOST_TIMEOUT"
+    return Goodbye(f"died without a goodbye: {cause}.")
 
 
 def in_group(group: Members, call: Call) -> str:
@@ -105,6 +108,19 @@ def peer_failure(group: Members, call: Call) -> PeerFailedError:
     lines.append("Messages between live ranks still work. For collectives, use shrink().")
     error = PeerFailedError("\n".join(lines), ranks=blamed)
     error._world_ranks = [group._members[member] for member in blamed]
+    return error
+
+
+def too_few(group: Members, call: Call, left: Sequence[int], least: int) -> PeerFailedError:
+    """`left` has world ranks."""
+    gone = [member for member, peer in enumerate(group._members) if peer not in left]
+    why = f", without {name_ranks(gone)}" if gone else ""
+    error = PeerFailedError(
+        f"{in_group(group, call)} failed: min_size is {least}, but {len(left)} would go on{why}. "
+        "Others may have gone on where this rank cannot reach them",
+        ranks=gone,
+    )
+    error._world_ranks = [group._members[member] for member in gone]
     return error
 
 

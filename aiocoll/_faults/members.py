@@ -16,6 +16,7 @@ class Members(Operations):
     _warned_until = _tags_warned_until = 0
     _queued_since: Mapping[int, float] = {}  # When each unreceived message was first seen.
     _shrinks_begun = 0
+    _is_over_network: Callable[[int], bool]  # Whether TCP reaches that member.
     _shrunk: Callable[[int, Sequence[int]], Any]  # From a context and world ranks.
 
     @property

@@ -8,6 +8,10 @@ a decision that a live rank has acted on, and repeats it.
 A rank that was only slow may have been left out meanwhile, and decide otherwise. So each waits to
 hear the decision of those that it counts in. All keep to the earliest deadline, so that none gives
 up on a leader that is still waiting for its own.
+
+A partition can cut a leader off just after it has decided, and its followers then decide again. So
+only ranks that have repeated a decision count towards `min_size`. Each does that once, and so two
+groups cannot both have a majority.
 """
 
 import contextlib
@@ -20,6 +24,7 @@ from typing import Any
 from aiocoll._core.call import Outcome, Presence
 from aiocoll._core.native import Operation, running_time
 from aiocoll._errors import CommunicationError, OperationTimeout, name_ranks
+from aiocoll._faults.error_text import too_few
 from aiocoll._faults.members import Members
 from aiocoll._faults.notices import Notices
 
@@ -43,6 +48,7 @@ class _Heard:
 class _Attempt:
     operation: Operation
     heard: _Heard
+    min_size: int
     leader: int | None = None
     leader_since: float = 0.0
     echo_deadline: float = math.inf  # For the others to repeat the decision.
@@ -80,14 +86,14 @@ class Shrinking:
         self._aborted: dict[tuple[int, int], _Aborted] = {}
         self._next_tidy = 0.0
 
-    def begin(self, operation: Operation, number: int, seconds: float) -> None:
+    def begin(self, operation: Operation, number: int, seconds: float, min_size: int) -> None:
         """On the caller's thread, so that peers hear of it before they hear of a later close."""
         group: Members = operation.group
         own = self._notices.rank
 
         def take_up() -> None:
             heard = self._early.pop((group._context, number), None) or _Heard()
-            self._attempts[group._context, number] = _Attempt(operation, heard)
+            self._attempts[group._context, number] = _Attempt(operation, heard, min_size)
             group._shrinks_begun += 1
             self._say(group, number, [own], says="here", seconds=seconds)
             for peer in set(group._members) - heard.here.keys():
@@ -181,9 +187,13 @@ class Shrinking:
             if self._notices.rank not in heard.decisions[peer][1]:
                 survivors = heard.decisions[peer][1]
         unheard = set(survivors) - gone - heard.decisions.keys()
-        if unheard and self._notices.rank in survivors and now < attempt.echo_deadline:
+        sure = [peer for peer, (_, chosen) in heard.decisions.items() if chosen == survivors]
+        deadline = attempt.echo_deadline
+        if len(sure) < attempt.min_size <= len(sure) + len(unheard):
+            deadline = max(deadline, heard.here[self._notices.rank])
+        if unheard and self._notices.rank in survivors and now < deadline:
             return False
-        self._conclude(attempt.operation, number, survivors)
+        self._conclude(attempt, number, survivors, sure)
         return True
 
     def _try_to_decide(self, attempt: _Attempt, number: int, heard: _Heard, now: float) -> None:
@@ -219,7 +229,10 @@ class Shrinking:
             self._say(group, number, members, says="decided", decision=decision)
             attempt.survivors, attempt.echo_deadline = decision[1], now + _ANSWER_SECONDS
 
-    def _conclude(self, operation: Operation, number: int, survivors: list[int]) -> None:
+    def _conclude(
+        self, attempt: _Attempt, number: int, survivors: list[int], sure: list[int]
+    ) -> None:
+        operation = attempt.operation
         group: Members = operation.group
         try:
             if self._notices.rank not in survivors:
@@ -232,8 +245,12 @@ class Shrinking:
             for peer in set(group._members) - set(survivors):
                 self._notices.ping(peer)
             new = group._shrunk(_new_context(group, number, survivors), survivors)
+            if max(len(sure), 1) < attempt.min_size:
+                error = too_few(group, operation.call(), sure, attempt.min_size)
+                new._abort_for(error)  # Others may have a lower limit, or have heard more.
+                raise error
             operation.finish(new)
             if operation.call().outcome != Outcome.SUCCESS:  # An abort came first, after all.
                 new.abort()
-        except CommunicationError as error:
-            operation.finish(error=error)
+        except CommunicationError as failure:
+            operation.finish(error=failure)

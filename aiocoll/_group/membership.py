@@ -14,6 +14,7 @@ from aiocoll._optypes import CollectiveOptions
 from aiocoll._plans.select import Planner
 from aiocoll._plans.steps import Topology
 from aiocoll._world.options import Options
+from aiocoll._world.routing import NetworkLink
 from aiocoll._world.runtime import OpenGroup, Runtime
 
 T = TypeVar("T")
@@ -91,6 +92,9 @@ class Membership(OpenGroup):
         """Its subgroups are numbered with this group's, so labels do not grow at each shrink."""
         parts = self._runtime, self._options, context, members, self._subgroup_labels
         return self._blank()._make(*parts, passes_labels_on=True)
+
+    def _is_over_network(self, member: int) -> bool:
+        return isinstance(self._runtime.network.routes[self._members[member]], NetworkLink)
 
     @property
     def local_rank(self) -> int:
@@ -204,6 +208,7 @@ class Membership(OpenGroup):
     def shrink(
         self,
         *,
+        min_size: int = 1,
         sync_op: bool | None = None,
         use_calc_stream: bool = False,
         timeout: float | None = None,
@@ -214,20 +219,25 @@ class Membership(OpenGroup):
         It works on a group whose collectives have failed.
 
         Args:
+            min_size: The fewest that may go on. A majority rules out two groups after a partition.
             timeout: Members that have not called when the first caller's is over are left out.
 
         Returns:
             A Work for the new group, which is the same on each survivor and keeps their order. On a
-            rank that was left out, it raises `OperationTimeout`.
+            rank that was left out, it raises `OperationTimeout`. With fewer than `min_size`, it
+            raises `PeerFailedError` on all of them.
 
         Raises:
+            TypeError, ValueError: `min_size` is not a positive integer.
             GroupClosedError: This rank has closed the group.
 
         Cancelling ends only the wait. `ProcessGroup` lists the other keywords.
         """
+        if (least := parse_integer(min_size, "min_size")) < 1:
+            raise ValueError(f"min_size must be at least 1, not {least}")
 
         def start(operation: Operation, seconds: float) -> None:
-            self._runtime.shrinking.begin(operation, next(self._shrink_numbers), seconds)
+            self._runtime.shrinking.begin(operation, next(self._shrink_numbers), seconds, least)
 
         return self._manual(
             "shrink", start, sync_op=sync_op, use_calc_stream=use_calc_stream, timeout=timeout

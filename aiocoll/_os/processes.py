@@ -22,6 +22,11 @@ def host_identity() -> str:
     return f"{socket.gethostname()} {boot} {network} {os.geteuid()}"
 
 
+def network_of(identity: str) -> list[str]:
+    """The same for hosts that reach each other over loopback."""
+    return identity.rsplit(" ", 3)[1:3]
+
+
 def host_difference(first: str, second: str) -> str:
     """What sets apart two processes with these identities, to follow "they"."""
     (name, boot, network, user), (other_name, *other) = (

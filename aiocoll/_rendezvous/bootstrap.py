@@ -2,12 +2,14 @@
 
 import json
 import logging
+import secrets
 import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from aiocoll import _settings
 from aiocoll._errors import CommunicationError, OperationTimeout, PeerFailedError, name_ranks
+from aiocoll._rendezvous.authentication import derive
 from aiocoll._rendezvous.store import Store
 from aiocoll.contract import Bootstrap
 
@@ -15,11 +17,12 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 T = TypeVar("T")
-_LOOK_INTERVAL = 0.05  # For a cancellation, or a rank that has exited.
+LOOK_INTERVAL = 0.05  # For a cancellation, or a rank that has exited.
 # Ranks never start at quite the same time, however short a timeout their operations should have.
 _LEAST_SECONDS = 2.0
 _LEAST_TO_WARN = 1.0
 _LONGEST_GAP = 0.5  # Between two looks. After a longer one, this process must have been stopped.
+PATIENCE = 30.0
 _logger = logging.getLogger("aiocoll")
 
 Missing = Callable[[], Iterable[int]]
@@ -31,12 +34,15 @@ class Deadline:
     Time counts only while the rank runs, so a job that is stopped and continued carries on.
     """
 
+    verb, unnamed = "init", "ranks that it cannot name"
+
     def __init__(self, seconds: float, rank: int | None = None, reason: str = "") -> None:
         self.seconds = max(seconds, _LEAST_SECONDS)
         self.cancelled = False
         self.on_cancel: Callable[[], None] = lambda: None
         self.rank = rank
         self.reason = reason  # Sentences: what makes this rank wait for others.
+        self.finding: Callable[[], str] = str  # More of them, on how the wait is going.
         self.missing: Missing = tuple  # For a wait that cannot tell. It may know only of some.
         self._warn_after: float | None = max(_settings.warn_after(), _LEAST_TO_WARN)
         self._waited, self._looked_at = 0.0, time.monotonic()
@@ -51,7 +57,7 @@ class Deadline:
 
     def raise_if_cancelled(self) -> None:
         if self.cancelled:
-            raise CommunicationError("init was cancelled")
+            raise CommunicationError(f"{self.verb} was cancelled")
 
     def is_spent(self, missing: Missing | None = None) -> bool:
         self.raise_if_cancelled()
@@ -59,22 +65,25 @@ class Deadline:
         self._waited += min(self._looked_at - before, _LONGEST_GAP)
         if self._warn_after is not None and self._waited > self._warn_after:
             self._warn_after, ranks = None, list((missing or self.missing)())
-            whom = name_ranks(ranks) if ranks else "ranks that it cannot name"
+            whom = name_ranks(ranks) if ranks else self.unnamed
             _logger.warning(
-                "%s has waited %.3g s for %s. %s", self._subject, self._waited, whom, self.reason
+                "%s has waited %.3g s for %s. %s", self._subject, self._waited, whom, self.why()
             )
         return self._waited > self._end
 
+    def why(self) -> str:
+        return f"{self.reason} {self.finding()}".strip()
+
     @property
     def _subject(self) -> str:
-        return "init" if self.rank is None else f"init on rank {self.rank}"
+        return self.verb if self.rank is None else f"{self.verb} on rank {self.rank}"
 
     def timeout(self, missing: Missing | None = None) -> OperationTimeout:
         ranks = list((missing or self.missing)())
         return OperationTimeout(
             f"{self._subject} gave up after {self.seconds:g} s: "
             f"{name_ranks(ranks) if ranks else 'some rank'} did not join. Every rank must call "
-            f"init. {self.reason}",
+            f"init. {self.why()}",
             missing=ranks,
         )
 
@@ -83,8 +92,21 @@ class Rendezvous(Bootstrap, Protocol):
     """A bootstrap, as its owner sees it."""
 
     has_mpi: bool
+    patience: float  # Seconds for a step between two ranks that are both known to be there.
+
+    @property
+    def address(self) -> str | None:
+        """This host's, by which it reached the others, if other hosts can use it."""
+
+    def share_key(self) -> bytes:
+        """Collective. A new key that only these ranks know."""
 
     def close(self) -> None: ...
+
+
+def key_from(bootstrap: Bootstrap, secret: bytes) -> bytes:
+    """It is as closed as the bootstrap is, and with a secret also to those who can read that."""
+    return derive(secret, bootstrap.all_gather(secrets.token_hex(32))[0].encode())
 
 
 def together(bootstrap: Bootstrap, step: Callable[[], T], subject: str) -> list[T]:
@@ -105,6 +127,13 @@ def together(bootstrap: Bootstrap, step: Callable[[], T], subject: str) -> list[
     return list(results)
 
 
+def no_mpi() -> CommunicationError:
+    return CommunicationError(
+        "the mpi transport needs ranks that MPI started; use mpirun or srun in place of "
+        'aiocoll run, torchrun or rendezvous=. transport="auto" needs no MPI'
+    )
+
+
 def _left(ranks: Iterable[int]) -> PeerFailedError:
     message = f"init failed: {name_ranks(ranks)} left before the group was made; see its output"
     return PeerFailedError(message, ranks=ranks)
@@ -116,7 +145,7 @@ class StoreBootstrap:
     `exited` gives the ranks that a launcher has seen exit.
     """
 
-    has_mpi = False
+    has_mpi, patience = False, PATIENCE
 
     def __init__(
         self,
@@ -124,12 +153,20 @@ class StoreBootstrap:
         rank: int,
         size: int,
         deadline: Deadline,
+        secret: bytes = b"",
         exited: Missing = tuple,
     ) -> None:
-        self.rank, self.size = rank, size
+        self.rank, self.size, self._secret = rank, size, secret
         self._store, self._deadline, self._exited = store, deadline, exited
         self._round, self._have_met = 0, False
-        deadline.on_cancel = self._withdraw
+        deadline.on_cancel, deadline.finding = self._withdraw, store.finding
+
+    @property
+    def address(self) -> str | None:
+        return self._store.address
+
+    def share_key(self) -> bytes:
+        return key_from(self, self._secret)
 
     def _withdraw(self) -> None:
         """Until the first round is whole, a rank that has given up may try again."""
@@ -151,6 +188,7 @@ class StoreBootstrap:
         else:
             values = self._lead(value)
         self._have_met = True
+        self._store.settle()
         return values
 
     def _lead(self, value: Any) -> list[Any]:
@@ -180,12 +218,12 @@ class StoreBootstrap:
                 raise self._deadline.timeout(awaited)
             if missing != published:
                 self._set("missing", published := missing)
-            self._store.wait(_LOOK_INTERVAL)
+            self._store.wait(LOOK_INTERVAL)
 
     def _follow(self) -> list[Any]:
         while True:
             has_exited = 0 in self._exited()  # First, so that its last words are read.
-            self._store.wait(_LOOK_INTERVAL)
+            self._store.wait(LOOK_INTERVAL)
             if (news := self._get("all")) is not None:
                 break
             if has_exited or 0 in self._store.left:
@@ -201,15 +239,10 @@ class StoreBootstrap:
 
     def _absent(self) -> list[int]:
         """As far as a rank other than 0 can tell."""
-        if (missing := self._get("missing")) is None and self._store.is_shared:
-            missing = [rank for rank in range(self.size) if self._get(rank) is None]
-        return [rank for rank in missing or () if rank != self.rank] or [0]
+        return [rank for rank in self._get("missing") or () if rank != self.rank] or [0]
 
     def new_communicator(self) -> "Intracomm":
-        raise CommunicationError(
-            "the mpi transport needs ranks that MPI started; use mpirun or srun in place of "
-            'aiocoll run, torchrun or rendezvous=. On one host, transport="auto" needs no MPI'
-        )
+        raise no_mpi()
 
     def close(self) -> None:
         self._withdraw()

@@ -10,7 +10,7 @@ class Store:
     unless its readers can do with either value.
     """
 
-    is_shared = False  # Every rank can read the keys of every other.
+    address: str | None = None  # This host's, on its way to the store, if other hosts can use it.
 
     def __init__(self) -> None:
         self._values: dict[str, str] = {}
@@ -29,6 +29,13 @@ class Store:
     def left(self) -> Set[int]:
         """The ranks that are known to have come and gone."""
         return frozenset()
+
+    def settle(self) -> None:
+        """All ranks have come. Whoever comes now belongs to another rendezvous."""
+
+    def finding(self) -> str:
+        """A sentence on why it cannot be reached, or nothing."""
+        return ""
 
     def withdraw(self) -> None:
         """Tell the others at once that this rank gives up, and may come again. Any thread may."""

@@ -14,13 +14,14 @@ from typing import Any
 from aiocoll._core.native import parse_integer
 from aiocoll._cuda import choice, seam
 from aiocoll._errors import CommunicationError
-from aiocoll._os import fork
+from aiocoll._os import addresses, fork
 from aiocoll._rendezvous.arrivals import Arrival, announced
-from aiocoll._rendezvous.bootstrap import Deadline, Missing, Rendezvous, StoreBootstrap, together
-from aiocoll._rendezvous.local import open_store
-from aiocoll._world import launchers, place, routing, service, shutdown
+from aiocoll._rendezvous.authentication import find_secret, require_secret
+from aiocoll._rendezvous.bootstrap import Deadline, Rendezvous, together
+from aiocoll._rendezvous.foreign import check_store
+from aiocoll._world import launchers, meetings, place, routing, service, shutdown
 from aiocoll._world.launchers import Launcher
-from aiocoll._world.options import Options
+from aiocoll._world.options import Options, Place
 from aiocoll._world.runtime import Runtime
 from aiocoll.transports.mpi import _bootstrap as mpi_bootstrap
 from aiocoll.transports.mpi import _library as mpi
@@ -50,7 +51,7 @@ def _require_nccl(bootstrap: Rendezvous, device: Any, local_rank: int) -> None:
     choice.require_own_gpus(dict(enumerate(together(bootstrap, identify, "the nccl transport"))))
 
 
-def _join(meet: Callable[[], Rendezvous], options: Options) -> Runtime:
+def join(meet: Callable[[], Rendezvous], options: Options) -> Runtime:
     try:
         bootstrap = meet()
     finally:
@@ -85,7 +86,7 @@ def _refuse_monkey_patches() -> None:
     )
 
 
-def _prepare(options: Options) -> None:
+def prepare(options: Options) -> None:
     _refuse_monkey_patches()
     shutdown.watch_process()
     if options.transport not in routing.AUTOMATIC:
@@ -100,7 +101,8 @@ def _arrival(job: str, rank: int, size: int | None, reason: str, *, one_host: bo
 def _launched_arrival(launcher: Launcher, *, over_mpi: bool) -> Arrival:
     reason = f"It takes itself for a rank of {launcher.name}, because of {launcher.evidence}."
     if launcher.name == launchers.BY_VARIABLES:
-        reason = f"It waits because of {launcher.evidence}. Only ranks of this host can join."
+        reason = f"It waits because of {launcher.evidence}."
+        reason += " Only ranks of this host can join." * (launcher.job is not None)
     reason += f" {_UNSEEN}" * over_mpi
     identity = launcher.identity, launcher.rank, launcher.size
     arrival = _arrival(*identity, reason, one_host=launcher.job is not None)
@@ -118,18 +120,18 @@ def _in_line(
     is_ordered, _line[deadline] = not where.startswith(_NAMED), where
     deadline.rank, deadline.reason = arrival.rank, arrival.reason
 
-    def join() -> Runtime:
+    def join_in_turn() -> Runtime:
         try:
             while any(other in _line and (is_ordered or other.cancelled) for other in ahead):
                 if deadline.is_spent():
                     raise deadline.timeout()
                 time.sleep(0.002)
             with announced(arrival):
-                return _join(meet, options)
+                return join(meet, options)
         finally:
             del _line[deadline]
 
-    return join
+    return join_in_turn
 
 
 def _require_same_job(launcher: Launcher, least: int) -> None:
@@ -147,7 +149,7 @@ def _least_size(launcher: Launcher) -> int:
 
 
 def join_communicator(comm: Any, options: Options) -> Runtime:
-    _prepare(options)
+    prepare(options)
     mpi_bootstrap.check_communicator(comm)
     reason = f"It waits for the ranks of the communicator that from_mpi was given. {_UNSEEN}"
     deadline = Deadline(options.timeout, comm.rank, reason)
@@ -163,7 +165,7 @@ def join_communicator(comm: Any, options: Options) -> Runtime:
     if launcher is not None:
         deadline.missing = lambda: place.absent_siblings(launcher, job, members)
     with announced(_arrival(job, comm.rank, comm.size, reason, one_host=False)):
-        return _join(lambda: mpi_bootstrap.MpiBootstrap(comm, deadline), options)
+        return join(lambda: mpi_bootstrap.MpiBootstrap(comm, deadline), options)
 
 
 def _meet_over_mpi(launcher: Launcher | None, deadline: Deadline) -> Rendezvous:
@@ -179,37 +181,55 @@ def _meet_over_mpi(launcher: Launcher | None, deadline: Deadline) -> Rendezvous:
     return mpi_bootstrap.meet_world(deadline)
 
 
-def _meet_at_store(
-    name: str, rank: int, size: int, deadline: Deadline, exited: Missing = tuple
+def _meet_as_launched(
+    launcher: Launcher, name: str | None, deadline: Deadline, secret: bytes
 ) -> Rendezvous:
-    return StoreBootstrap(open_store(name, rank, size), rank, size, deadline, exited)
-
-
-def _meet_on_this_host(launcher: Launcher, name: str, deadline: Deadline) -> Rendezvous:
+    """At the local socket of that name, or else at MASTER_ADDR."""
     assert launcher.size is not None
-    if (master := launchers.foreign_master(launcher)) is not None:
-        raise _several_hosts(launcher, f"{master} is not an address of this host")
     place.take(launcher, deadline)
+    if name is None:
+        return meetings.at_master(launcher, _era, deadline, secret)
     exited = launchers.exited_ranks if launcher.name == launchers.AIOCOLL_RUN else tuple
-    return _meet_at_store(name, launcher.rank, launcher.size, deadline, exited)
+    return meetings.on_this_host(name, launcher.rank, launcher.size, deadline, secret, exited)
 
 
-def _several_hosts(launcher: Launcher, sign: str) -> CommunicationError:
-    return CommunicationError(
-        f"this job ({launcher.evidence}) has several nodes: {sign}. Between hosts aiocoll uses "
-        f"MPI, which {launcher.name} does not start. Use mpirun or srun in its place"
-    )
-
-
-def _parse_rendezvous(name: Any, rank: Any, size: Any) -> tuple[str, int, int]:
-    if not isinstance(name, str):
-        raise TypeError(f"rank= and size= need a string as rendezvous=, not {name!r}")
-    if rank is None or size is None:
-        raise TypeError("rendezvous= needs rank= and size=")
-    rank, size = parse_integer(rank, "rank"), parse_integer(size, "size")
+def _parse_place(given: Place) -> tuple[str, int, int]:
+    """Which way in it is, the rank and the size."""
+    ways = [way for way in ("rendezvous", "address", "store") if getattr(given, way) is not None]
+    if len(ways) > 1:
+        raise TypeError(f"{ways[0]}= and {ways[1]}= are two ways to meet; give one")
+    if not ways or not isinstance(given.rendezvous, str | None):
+        raise TypeError(
+            f"rank= and size= need a string as rendezvous=, not {given.rendezvous!r}; or else "
+            "address= or store="
+        )
+    if given.rank is None or given.size is None:
+        raise TypeError(f"{ways[0]}= needs rank= and size=")
+    rank, size = parse_integer(given.rank, "rank"), parse_integer(given.size, "size")
     if not 0 <= rank < size:
         raise ValueError(f"rank must be from 0 to size - 1, but rank={rank} and size={size}")
-    return name, rank, size
+    return ways[0], rank, size
+
+
+def _plan_as_told(given: Place, options: Options, deadline: Deadline) -> Callable[[], Runtime]:
+    way, rank, size = _parse_place(given)
+    secret, hint = find_secret(given.secret), ""
+    if way == "address":
+        address, secret = addresses.parse(given.address), require_secret(secret, "address=")
+        job, shown = f"{_NAMED} at {address}", repr(str(address))
+        meet = functools.partial(meetings.at_address, address, rank, size, deadline, secret)
+    elif way == "store":
+        check_store(given.store)
+        job, shown = f"store {size}", f"<{type(given.store).__name__}>"
+        meet = functools.partial(meetings.at_store, given.store, rank, size, deadline, secret)
+    else:
+        job, shown = f"{_NAMED} {given.rendezvous}", repr(given.rendezvous[:_LONGEST_NAME])
+        meet = functools.partial(meetings.on_this_host, job, rank, size, deadline, secret)
+        if addresses.looks_like_address(given.rendezvous):
+            hint = " That is only a name, which other hosts do not see: use address= for them."
+    reason = f"It was given {way}={shown} and size={size}.{hint}"
+    arrival = _arrival(job[: 2 * _LONGEST_NAME], rank, size, reason, one_host=way == "rendezvous")
+    return _in_line(f"{job} {rank} {id(given.store)}", arrival, meet, options, deadline)
 
 
 def _own_launcher(options: Options) -> Launcher | None:
@@ -228,29 +248,21 @@ def _needs_mpi(launcher: Launcher | None, options: Options) -> bool:
     return launcher.can_start_mpi and (launcher.job is None or options.transport == "mpi")
 
 
-def plan_join(
-    options: Options, deadline: Deadline, rendezvous: str | None, rank: int | None, size: int | None
-) -> Callable[[], Runtime]:
+def plan_join(options: Options, deadline: Deadline, given: Place) -> Callable[[], Runtime]:
     """Checks the arguments and takes this join's place in line. The returned function blocks."""
-    _prepare(options)
-    if (rendezvous, rank, size) != (None, None, None):
-        name, rank, size = _parse_rendezvous(rendezvous, rank, size)
-        reason = f"It was given rendezvous={name[:_LONGEST_NAME]!r} and size={size}."
-        job = f"{_NAMED} {name}"
-        meet = functools.partial(_meet_at_store, job, rank, size, deadline)
-        arrival = _arrival(job[: 2 * _LONGEST_NAME], rank, size, reason, one_host=True)
-        return _in_line(f"{job} {rank}", arrival, meet, options, deadline)
+    prepare(options)
+    if any(value is not None for value in given._replace(secret=None)):
+        return _plan_as_told(given, options, deadline)
 
-    launcher = _own_launcher(options)
+    launcher, secret = _own_launcher(options), find_secret(given.secret)
     if over_mpi := _needs_mpi(launcher, options):
         where, meet = _MPI, functools.partial(_meet_over_mpi, launcher, deadline)
     elif launcher is None:
-        return functools.partial(_join, lambda: _meet_at_store("", 0, 1, deadline), options)
-    elif launcher.job is None:
-        raise _several_hosts(launcher, "not all of its ranks are counted as local")
+        return lambda: join(lambda: meetings.on_this_host("", 0, 1, deadline, secret), options)
     else:
-        where = f"job {launcher.job} era {_era}"
-        meet = functools.partial(_meet_on_this_host, launcher, where, deadline)
+        where = f"job {launcher.identity} era {_era}"
+        name = None if launcher.job is None else where
+        meet = functools.partial(_meet_as_launched, launcher, name, deadline, secret)
     if launcher is None:
         reason = f"It waits for the ranks of MPI's COMM_WORLD. {_UNSEEN}"
         job = f"{_MPI} from {os.getppid()}"

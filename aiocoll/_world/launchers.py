@@ -10,7 +10,7 @@ import signal
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from aiocoll._os import processes, sockets
+from aiocoll._os import addresses, processes, sockets
 
 AIOCOLL_RUN = "aiocoll run"
 SRUN = "srun"
@@ -161,12 +161,18 @@ def _innermost(found: list[_Found]) -> _Found | None:
 
 def _is_on_one_host(found: _Found) -> bool:
     """As far as the variables tell."""
+    if found.kind.name == BY_VARIABLES:
+        if (is_counted := _all_on_this_host(found.size)) is not None:
+            return is_counted
+        master = os.environ.get("MASTER_ADDR", "").strip().strip("[]")
+        if not master or addresses.is_loopback(master):
+            return True
+        return not os.environ.get("MASTER_PORT") and sockets.is_this_host(master)
     return {
         AIOCOLL_RUN: True,
         SRUN: os.environ.get("SLURM_STEP_NUM_NODES") == "1",
         _FLUX: os.environ.get("FLUX_JOB_NNODES") == "1" and "FLUX_JOB_ID" in found.variables,
         TORCHRUN: _all_on_this_host(found.size) is True,
-        BY_VARIABLES: _all_on_this_host(found.size) is not False,
     }.get(found.kind.name, False)
 
 
@@ -199,13 +205,6 @@ def sibling_ranks(launcher: Launcher) -> set[int]:
     environments = map(processes.environment, processes.children(launcher.starter))
     ranks = (each.get(rank_variable, "") for each in environments if set(common) <= each.items())
     return {int(rank) for rank in ranks if rank.isdecimal()} - {launcher.rank}
-
-
-def foreign_master(launcher: Launcher) -> str | None:
-    """MASTER_ADDR, if nothing else says where the ranks are, and it is not this host's."""
-    is_open = launcher.name == BY_VARIABLES and not _all_on_this_host(str(launcher.size))
-    address = launcher.variables.get("MASTER_ADDR")
-    return address if is_open and address and not sockets.is_this_host(address) else None
 
 
 def _exits_file() -> int | None:

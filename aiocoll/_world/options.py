@@ -2,11 +2,12 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, Protocol, TypedDict
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 from aiocoll import _settings
 from aiocoll._core.native import parse_duration
 from aiocoll._cuda import choice, seam
+from aiocoll._rendezvous.foreign import KeyValueStore
 
 
 class Serializer(Protocol):
@@ -33,12 +34,26 @@ class GroupOptions(_Behaviour, total=False):
 
 class JoinOptions(_Behaviour, total=False):
     rendezvous: str | None
+    address: str | None
+    store: KeyValueStore | None
+    secret: str | bytes | None
     rank: int | None
     size: int | None
 
 
 class InitOptions(GroupOptions, JoinOptions):
     pass
+
+
+class Place(NamedTuple):
+    """Where a rank is told to meet the others. By default, its launcher says."""
+
+    rendezvous: Any = None
+    address: Any = None
+    store: Any = None
+    secret: Any = None
+    rank: Any = None
+    size: Any = None
 
 
 @dataclass
@@ -63,5 +78,7 @@ class Options:
             raise TypeError(f"a serializer needs dumps and loads, which {self.serializer!r} lacks")
         # A mistake in these should show now, not in the middle of a failure.
         _settings.grace()
+        _settings.host_timeout()
+        _settings.ports()
         _settings.spin()
         _settings.warn_after()

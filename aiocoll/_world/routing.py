@@ -6,12 +6,15 @@ import importlib
 import logging
 import os
 import secrets
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 from aiocoll import _tuning
 from aiocoll._errors import CommunicationError, MismatchError, name_ranks
 from aiocoll._os import processes
+from aiocoll._rendezvous.authentication import PROTOCOL_VERSION
 from aiocoll._rendezvous.bootstrap import Rendezvous, together
 from aiocoll._tuning import KIB, MIB, Tuning
 from aiocoll._world import service
@@ -19,9 +22,19 @@ from aiocoll.contract import Connect, Link, NativeLink
 
 AUTOMATIC = ("auto", "nccl")  # Both choose the host's links, and use NCCL for device arrays.
 _ENTRY_POINTS = "aiocoll.transports"
-_BUILT_IN = ("shm", "mpi")  # The best first.
+_BUILT_IN = ("shm", "mpi", "tcp")
 _logger = logging.getLogger("aiocoll")
 _found: dict[str, Connect] = {}
+
+
+@runtime_checkable
+class NetworkLink(Protocol):
+    """What the TCP link has beyond the contract."""
+
+    ip: str
+
+    def limit_closing(self, silent: Iterable[int], seconds: float) -> None:
+        """Once closed, it waits for no silent peer, and for the others no longer than that."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +50,7 @@ class Network:
     oversubscribed: bool
     processes: Sequence[int]  # For each rank, a number that stands for its process.
     may_span_hosts: bool
+    address: str | None  # This rank's, if it uses TCP.
 
     @property
     def local_rank(self) -> int:
@@ -71,18 +85,17 @@ def _reaches(
     everyone = [0] * len(hosts)
     if transport not in AUTOMATIC:
         return {transport: hosts if transport == "shm" else everyone}
-    return {"shm": hosts} | ({"mpi": everyone} if bootstrap.has_mpi else {})
+    if bootstrap.has_mpi:
+        return {"shm": hosts, "mpi": everyone}
+    return {"shm": hosts} | ({"tcp": everyone} if any(hosts) else {})  # One host opens no port.
 
 
 def _unreachable(bootstrap: Rendezvous, hosts: Sequence[int]) -> CommunicationError:
     """Collective."""
     identities = bootstrap.all_gather(processes.host_identity())
     far = [rank for rank, host in enumerate(hosts) if host != hosts[0]]
-    cure = (
-        'transport="shm" cannot join them: use "auto", which adds MPI between hosts'
-        if bootstrap.has_mpi
-        else "Between hosts aiocoll uses MPI, which did not start these ranks: use mpirun or srun"
-    )
+    between = "MPI" if bootstrap.has_mpi else "TCP"
+    cure = f'transport="shm" cannot join them: use "auto", which adds {between} between hosts'
     return CommunicationError(
         f"rank 0 has another host or user than {name_ranks(far)}: ranks 0 and {far[0]} "
         f"{processes.host_difference(identities[0], identities[far[0]])}. {cure}"
@@ -134,13 +147,13 @@ def _route(
     return routes, links
 
 
-def _require_one_transport(transports: Sequence[str]) -> None:
-    if len(set(transports)) > 1:
+def _require_alike(what: str, values: Sequence[str]) -> None:
+    if len(set(values)) > 1:
         choices = (
-            f"{name_ranks(r for r, chosen in enumerate(transports) if chosen == name)}: {name!r}"
-            for name in sorted(set(transports))
+            f"{name_ranks(r for r, chosen in enumerate(values) if chosen == name)}: {name!r}"
+            for name in sorted(set(values))
         )
-        raise MismatchError(f"ranks disagree on the transport of init ({'; '.join(choices)})")
+        raise MismatchError(f"ranks disagree on {what} ({'; '.join(choices)})")
 
 
 def connect(bootstrap: Rendezvous, transport: str) -> Network:
@@ -150,8 +163,11 @@ def connect(bootstrap: Rendezvous, transport: str) -> Network:
         host += f" {rank // tuning.ranks_per_host}"
     own: list[object] = [transport, host, sorted(os.sched_getaffinity(0)), secrets.token_hex(8)]
     own.append(processes.process_identity())
-    transports, identities, cores, nonces, pids = zip(*bootstrap.all_gather(own), strict=True)
-    _require_one_transport(transports)
+    protocol = f"protocol {PROTOCOL_VERSION}, {sys.byteorder}-endian, {tuning.shared()}"
+    protocols, rest = zip(*bootstrap.all_gather([protocol, own]), strict=True)
+    _require_alike("their version of aiocoll, which must be the same", protocols)
+    transports, identities, cores, nonces, pids = zip(*rest, strict=True)
+    _require_alike("the transport of init", transports)
     lowest = {identity: peer for peer, identity in reversed(list(enumerate(identities)))}
     hosts = [lowest[identity] for identity in identities]
     with contextlib.ExitStack() as on_failure:
@@ -165,6 +181,8 @@ def connect(bootstrap: Rendezvous, transport: str) -> Network:
     # A pretended host shares its cores all the same, as a container does.
     machine = [p for p in range(size) if identities[p].split()[1:2] == host.split()[1:2]]
     oversubscribed = len(machine) > len({core for peer in machine for core in cores[peer]})
+    address = next((link.ip for link in links if isinstance(link, NetworkLink)), None)
+    may_span = bootstrap.has_mpi or any(hosts)
     return Network(
-        nonces[0], rank, hosts, routes, links, tuning, oversubscribed, pids, bootstrap.has_mpi
+        nonces[0], rank, hosts, routes, links, tuning, oversubscribed, pids, may_span, address
     )

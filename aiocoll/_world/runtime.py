@@ -15,7 +15,7 @@ from aiocoll._faults.shrink import Shrinking
 from aiocoll._os import fork
 from aiocoll._world import history, service, shared_memory
 from aiocoll._world.introductions import Introduced, Introductions
-from aiocoll._world.routing import Network
+from aiocoll._world.routing import Network, NetworkLink
 from aiocoll._world.trace import Trace
 from aiocoll.contract import NativeLink, TendedLink
 
@@ -140,20 +140,28 @@ class Runtime:
                     service_waker().ring()
 
     @property
+    def may_use_mpi(self) -> bool:
+        tended = (link for link in self.tended_links if not isinstance(link, NetworkLink))
+        return any(tended) or self.engine.link is not None
+
+    @property
     def is_lingering(self) -> bool:
         """Its groups have closed, and its engine still runs."""
         return self._is_closed and self in _runtimes
 
     def _stop_if_due(self) -> None:
-        """MPI must know at its end who is silent, so the engine stays for the last answers."""
+        """Links must know at their end who is silent, so the engine stays for the last answers."""
         if self.is_lingering and not (self.tended_links and self.notices.expects_answers()):
             self._stop()
 
     def _stop(self) -> None:
-        for peer in self.notices.silent_peers():
+        silent = self.notices.silent_peers()
+        for peer in silent:
             left_behind[self.network.processes[peer]] = peer, self._timeout
         self.engine.stop()
         for link in self.network.links:
+            if isinstance(link, NetworkLink):
+                link.limit_closing(silent, self._timeout)
             service.close_link(link)
         self._history.close()
         shared_memory.tidy()

@@ -145,8 +145,8 @@ def close_link(link: Link | NativeLink) -> None:
             _service.start()
 
 
-def has_closing_links() -> bool:
-    return bool(_service.closing_links)
+def closing_links() -> tuple[Link | TendedLink, ...]:
+    return _service.closing_links
 
 
 def join_if_idle() -> None:

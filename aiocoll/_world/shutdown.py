@@ -14,6 +14,7 @@ from aiocoll._os import fork, processes
 from aiocoll._world import exit_status, launchers, runtime, service
 from aiocoll._world.exit_hooks import ExitHooks
 from aiocoll._world.exit_status import is_failure as is_failure
+from aiocoll._world.routing import NetworkLink
 from aiocoll._world.runtime import OpenGroup
 
 _DEVICE_SECONDS = 1.0  # Destroying a communicator waits for the other ranks of its host.
@@ -98,7 +99,7 @@ def close_all(groups: Sequence[OpenGroup]) -> None:
 def _wait_for_links(job: Job, deadline: float) -> None:
     """A job must not end with frames under way, or while the service thread polls its links."""
     job.do_without(runtime.left_behind)
-    while service.has_closing_links() and time.monotonic() <= deadline:
+    while service.closing_links() and time.monotonic() <= deadline:
         job.check()
         time.sleep(0.005)
 
@@ -107,7 +108,7 @@ def _close_for_job() -> bool:
     """Closes the worlds whose links may need the job. False in a forked child."""
     if _job is None or not _hooks.is_armed:
         return False
-    in_need = [each for each in runtime.running() if each.tended_links or each.engine.link]
+    in_need = [each for each in runtime.running() if each.may_use_mpi]
     close_all([group for each in in_need for group in each.groups()])
     while any(each.is_lingering for each in in_need):
         time.sleep(0.005)
@@ -115,10 +116,14 @@ def _close_for_job() -> bool:
     return True
 
 
+def _has_closing_sockets() -> bool:
+    return any(isinstance(link, NetworkLink) for link in service.closing_links())
+
+
 def _flush() -> None:
     """Gives what this rank has finished sending a bounded time to leave the process."""
     deadline = time.monotonic() + FLUSH_SECONDS
-    while any(each.engine.has_unsent() for each in runtime.running()):
+    while _has_closing_sockets() or any(each.engine.has_unsent() for each in runtime.running()):
         if time.monotonic() > deadline:
             return
         time.sleep(0.001)
@@ -134,6 +139,8 @@ def _end(is_abrupt: bool) -> None:
         while runtime.running() and time.monotonic() < deadline:  # Dropped groups are closing.
             time.sleep(0.001)
             close_all(open_groups())
+        while _has_closing_sockets() and time.monotonic() < deadline:
+            time.sleep(0.001)
         if _job is not None and _job.is_running:
             _wait_for_links(_job, deadline)
             _job.leave(failure, deadline)

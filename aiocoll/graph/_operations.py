@@ -11,7 +11,7 @@ from typing import Any
 from aiocoll import ANY, ProcessGroup, Work
 from aiocoll._lowlevel import OP_TYPES, Kind, OpType
 
-_NO_STEPS = ("split", "new_group", "shrink", "close", "empty")
+_NO_STEPS = ("split", "new_group", "shrink", "close", "empty", "accept")
 _DATA = ("x", "obj", "objs", "parts", "out")
 _LONGEST_PART = 400  # Bytes. A collective's whole name may have 1,024.
 

@@ -2,9 +2,6 @@
 
 import hashlib
 import multiprocessing
-import os
-import secrets
-import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -14,7 +11,7 @@ from torch._C._distributed_c10d import Store
 
 import aiocoll
 from aiocoll import _lowlevel
-from aiocoll._lowlevel import host_identity, launchers, name_ranks, new_context, place, subgroup
+from aiocoll._lowlevel import launchers, new_context, place, subgroup
 
 _FIRST_OWN_TAG = 2**32  # torch's tags are C ints.
 
@@ -44,7 +41,7 @@ def _refuse_inherited(rank: int, size: int) -> None:
 
 
 def join_world(store: Store, rank: int, size: int, timeout: timedelta) -> aiocoll.ProcessGroup:
-    """By way of the launcher if it started just these ranks, since only that can span hosts."""
+    """By way of the launcher if it started just these ranks, since only that can use MPI."""
     if (launcher := own_launcher()) is None:
         _refuse_inherited(rank, size)
     elif launcher.job or launcher.can_start_mpi:
@@ -56,51 +53,21 @@ def join_world(store: Store, rank: int, size: int, timeout: timedelta) -> aiocol
     return join_at_store(store, rank, size, timeout)
 
 
-class _TorchStore(_lowlevel.Store):
-    is_shared = True
-
-    def __init__(self, store: Store, prefix: str) -> None:
-        self._store, self._prefix, self._pause = store, prefix, 0.001
-
-    def set(self, key: str, value: str) -> None:
-        self._store.set(self._prefix + key, value)
-
-    def get(self, key: str) -> str | None:
-        key = self._prefix + key
-        return self._store.get(key).decode() if self._store.check([key]) else None
-
-    def wait(self, seconds: float) -> None:
-        """torch's own wait needs the keys, and logs each time that it runs out."""
-        self._pause = min(1.5 * self._pause, seconds)
-        time.sleep(self._pause)
-
-
 def join_at_store(
     store: Store, rank: int, size: int, timeout: timedelta, *, may_be_launched: bool = False
 ) -> aiocoll.ProcessGroup:
     """`may_be_launched`: these may be all the ranks of a launcher that gives no size."""
-    # A store can outlive a group, and torchrun's outlives the processes that it restarts.
-    prefix = f"aiocoll/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
-    attempt = (store.add(f"{prefix}/arrivals", 1) - 1) // size
-    adapter, seconds = _TorchStore(store, f"{prefix}/{attempt}/"), timeout.total_seconds()
+    seconds = timeout.total_seconds()
     try:
-        deadline = _lowlevel.Deadline(seconds, rank, f"torch gave it a world size of {size}.")
-        bootstrap = _lowlevel.StoreBootstrap(adapter, rank, size, deadline)
-        told = bootstrap.all_gather([host_identity(), secrets.token_hex(16)])
+        if may_be_launched:  # Between hosts MPI is better than TCP.
+            deadline = _lowlevel.Deadline(seconds, rank, f"torch gave it a world size of {size}.")
+            hosts = _lowlevel.hosts_at_store(store, rank, size, deadline)
+            if len(set(hosts)) > 1 and (world := _join_by_launcher(rank, size, timeout)):
+                return world
+        return aiocoll.init(store=store, rank=rank, size=size, timeout=seconds, sync_op=False)
     except aiocoll.OperationTimeout as error:
         error.add_note("Every member must make the process group.")
         raise
-    hosts, names = zip(*told, strict=True)
-    if far := [member for member, host in enumerate(hosts) if host != hosts[0]]:
-        if may_be_launched and (world := _join_by_launcher(rank, size, timeout)) is not None:
-            return world
-        raise aiocoll.CommunicationError(
-            f"rank 0 has another host or user than {name_ranks(far)}: ranks 0 and {far[0]} "
-            f"{_lowlevel.host_difference(hosts[0], hosts[far[0]])}. Between hosts aiocoll uses "
-            'MPI: start the job with mpirun or srun, and call init_process_group("aiocoll")'
-        )
-    # The rest goes through a local store, which unlike torch's tells when a rank has died.
-    return aiocoll.init(rendezvous=names[0], rank=rank, size=size, timeout=seconds, sync_op=False)
 
 
 def join_subgroup(

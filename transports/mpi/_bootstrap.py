@@ -10,7 +10,7 @@ from aiocoll.transports.mpi._library import is_running, library_name, wait, worl
 from aiocoll.transports.mpi._shutdown import prepare_farewell
 
 from aiocoll._errors import CommunicationError, PeerFailedError
-from aiocoll._rendezvous.bootstrap import Deadline
+from aiocoll._rendezvous.bootstrap import PATIENCE, Deadline, key_from
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
@@ -33,7 +33,7 @@ _abandoned: list[_Entry] = []
 
 
 class MpiBootstrap:
-    has_mpi = True
+    has_mpi, patience, address = True, PATIENCE, None
 
     def __init__(self, parent: "Intracomm", deadline: Deadline) -> None:
         self.rank, self.size = parent.rank, parent.size
@@ -77,6 +77,9 @@ class MpiBootstrap:
         padded, table = own.ljust(lengths.max()), np.empty((self.size, lengths.max()), np.uint8)
         self._wait(self._communicator.Iallgather(padded, table), padded, table)
         return [json.loads(row.tobytes()) for row in table]
+
+    def share_key(self) -> bytes:
+        return key_from(self, b"")  # MPI's ranks are as closed a set as a secret would make them.
 
     def new_communicator(self) -> "Intracomm":
         from mpi4py import MPI

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 
 from aiocoll import _tuning
 from aiocoll._os import fork, memory_files, sockets
-from aiocoll._rendezvous.bootstrap import together
+from aiocoll._rendezvous.bootstrap import Rendezvous, together
 from aiocoll._tuning import KIB
-from aiocoll.contract import Bootstrap, NativeLink
+from aiocoll.contract import NativeLink
 
 from ._ring import RingLink, doors_bytes, memory_bytes, own_spans
 
@@ -25,7 +25,6 @@ MAX_RANKS = 256
 _FRAMES_TO_ALL_PEERS = 256 * KIB
 _SMALLEST_FRAME, _LARGEST_FRAME = 4 * KIB, 128 * KIB
 _DESCRIPTORS_PER_MESSAGE = 200  # The kernel takes 253.
-_SOCKET_SECONDS = 30.0  # Both ends are known to be there by then.
 
 
 def _frame_bytes(count: int) -> int:
@@ -60,8 +59,10 @@ def _send(connection: socket.socket, descriptors: Sequence[int]) -> None:
 
 
 class _SetUp:
-    def __init__(self, rank: int, members: list[int], cleanup: contextlib.ExitStack) -> None:
-        self._rank, self._members, self._cleanup = rank, members, cleanup
+    def __init__(
+        self, rank: int, members: list[int], cleanup: contextlib.ExitStack, patience: float
+    ) -> None:
+        self._rank, self._members, self._cleanup, self._patience = rank, members, cleanup, patience
         self._is_leader = rank == members[0]
         self._frame_bytes = _frame_bytes(len(members))
         self._descriptors: set[int] = set()
@@ -95,7 +96,7 @@ class _SetUp:
         doorbell = self._own(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
         self._signals = [doorbell, self._own(_new_lifeline())]
         self._socket = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
-        self._socket.settimeout(_SOCKET_SECONDS)
+        self._socket.settimeout(self._patience)
         if not self._is_leader:
             return ""
         self._memory = self._own(memory_files.create("aiocoll-rings"))
@@ -120,7 +121,7 @@ class _SetUp:
         signals = {self._rank: self._signals}
         while len(signals) < len(self._members):
             connection = self._cleanup.enter_context(self._socket.accept()[0])
-            connection.settimeout(_SOCKET_SECONDS)
+            connection.settimeout(self._patience)
             if sockets.is_same_user(connection):
                 rank = int.from_bytes(connection.recv(4))
                 connections[rank], signals[rank] = connection, self._receive(connection, 2)
@@ -144,10 +145,10 @@ class _SetUp:
         return RingLink(memory, self._frame_bytes, neighbours, own_index, world_size)
 
 
-def connect(bootstrap: Bootstrap, peers: Sequence[int]) -> NativeLink:
+def connect(bootstrap: Rendezvous, peers: Sequence[int]) -> NativeLink:
     members = sorted([bootstrap.rank, *peers])
     with contextlib.ExitStack() as cleanup:
-        set_up = _SetUp(bootstrap.rank, members, cleanup)
+        set_up = _SetUp(bootstrap.rank, members, cleanup, bootstrap.patience)
         address = together(bootstrap, set_up.prepare, "its set-up")[members[0]]
         together(bootstrap, lambda: set_up.call_leader(address), "its set-up")
         return set_up.finish(bootstrap.size)

@@ -97,8 +97,14 @@ typedef struct {
     bool is_cold; /* in another core's cache, or in none, and not soon read from this one */
 } Place;
 
-/* Makes the result once, in place where it can be, and copies it to the other outputs. */
-static void compute(Engine *engine, const Chunk *chunk)
+static inline bool is_on_network(const Engine *engine, const Chunk *chunk, int port)
+{
+    return engine->peers[chunk->op->context->members[chunk->ports[port].peer]].network;
+}
+
+/* Makes the result once, in place where it can be, and copies it to the other outputs. Those on
+   the network are sent from where it is, which this returns. */
+static const char *compute(Engine *engine, const Chunk *chunk)
 {
     Op *op = chunk->op;
     const StepState *state = chunk->state;
@@ -107,6 +113,7 @@ static void compute(Engine *engine, const Chunk *chunk)
     int64_t bytes = chunk->bytes;
     bool only_copies = chunk->input_count == 1 && chunk->step->terms == 1;
     char *partial = NULL;
+    bool has_network = false;
     Place places[chunk->port_count];
     int count = 0;
     if (target && !target->scattered)
@@ -119,10 +126,12 @@ static void compute(Engine *engine, const Chunk *chunk)
             partial = stream->room;
         else if (stream->flags & CHUNK_ANSWERED)
             places[count++] = (Place){(char *)engine->inputs[input_to_answer(chunk, i)], false};
+        else if (is_on_network(engine, chunk, i))
+            has_network = true;
         else
             places[count++] = (Place){stream->room, stream->room_is_cold};
     }
-    if (target && target->scattered && !count && !only_copies)
+    if ((has_network || (target && target->scattered)) && !count && !only_copies)
         places[count++] = (Place){engine->scratch[1], false};
 
     Fold fold = {op->element, op->reduction, chunk->step->terms, engine->inputs_partial};
@@ -152,9 +161,10 @@ static void compute(Engine *engine, const Chunk *chunk)
             (place->is_cold ? copy_past_cache : copy_bytes)(place->address, result, bytes);
     if (target && target->scattered)
         view_write(target, offset_at(chunk, state->target), bytes, result);
+    return result;
 }
 
-static void send_output(Engine *engine, const Chunk *chunk, int output)
+static void send_output(Engine *engine, const Chunk *chunk, int output, const char *result)
 {
     const Op *op = chunk->op;
     PortState *stream = &chunk->streams[output];
@@ -168,8 +178,13 @@ static void send_output(Engine *engine, const Chunk *chunk, int output)
         header.aux = loan->id;
         stream->has_lent = true;
     }
-    frame_commit(engine, op->context->members[chunk->ports[output].peer], &header,
-                 bytes_at(chunk, output));
+    int peer = op->context->members[chunk->ports[output].peer];
+    if (is_on_network(engine, chunk, output))
+        frame_commit_from(engine, peer, &header, is_partial(chunk, output) ? stream->room : result,
+                          bytes_at(chunk, output),
+                          chunk->state->done + chunk->bytes == chunk->state->bytes);
+    else
+        frame_commit(engine, peer, &header, bytes_at(chunk, output));
 }
 
 bool chunk_move(Engine *engine, Op *op, int index, int64_t bytes)
@@ -191,12 +206,11 @@ bool chunk_move(Engine *engine, Op *op, int index, int64_t bytes)
     }
 
     bool found = find_inputs(engine, &chunk);
-    if (found && bytes)
-        compute(engine, &chunk);
-    for (int i = 0; i < chunk.input_count; i++)
-        visit_end(&chunk.streams[i].visit);
+    const char *result = found && bytes ? compute(engine, &chunk) : NULL;
     for (int i = chunk.input_count; found && i < chunk.port_count; i++)
         if (chunk.ports[i].peer != LOCAL)
-            send_output(engine, &chunk, i);
+            send_output(engine, &chunk, i, result);
+    for (int i = 0; i < chunk.input_count; i++) /* only now: the result may be a lent input */
+        visit_end(&chunk.streams[i].visit);
     return found;
 }

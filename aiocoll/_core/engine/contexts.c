@@ -30,6 +30,13 @@ static Departure *departure_of(Engine *engine, Context *context, int peer)
     return &context->departures[peer];
 }
 
+/* Of a peer whose link has ended without its goodbye. */
+static Presence mark_gone(const Engine *engine, Departure *departure, int peer)
+{
+    departure->collectives_called = departure->unchecked_called = UINT64_MAX; /* nobody knows */
+    return departure->presence = engine->peers[peer].has_left ? LEFT : LOST;
+}
+
 Context *context_open(Engine *engine, uint64_t id, const int *members, int size, int radix)
 {
     engine_lock(engine);
@@ -49,7 +56,7 @@ Context *context_open(Engine *engine, uint64_t id, const int *members, int size,
         int peer = members[member];
         context->member_of[peer] = member;
         if (engine->peers[peer].lost && departure_of(engine, context, peer)->presence < LEFT)
-            context->departures[peer].presence = LOST;
+            mark_gone(engine, &context->departures[peer], peer);
     }
     context->rank = context->member_of[engine->settings.rank];
     engine_unlock(engine);
@@ -278,10 +285,8 @@ void contexts_lose_peer(Engine *engine, int peer)
         if (context->phase != CONTEXT_UNBORN && context->member_of[peer] < 0)
             continue;
         Departure *departure = departure_of(engine, context, peer);
-        if (departure->presence < LEFT) {
-            departure->presence = LOST;
-            react_to_departure(engine, context, peer, LOST);
-        }
+        if (departure->presence < LEFT)
+            react_to_departure(engine, context, peer, mark_gone(engine, departure, peer));
     }
 }
 

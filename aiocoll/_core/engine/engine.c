@@ -2,21 +2,30 @@
 #include "internal.h"
 #include "queue_link.h"
 
+static bool is_costly_to_ask(const Engine *engine, const Link *link)
+{
+    return link->needs_polling || (engine->network && link == engine->network->link);
+}
+
 static void add_link(Engine *engine, Link *link)
 {
     for (int i = 0; i < engine->link_count; i++)
         if (engine->links[i] == link)
             return;
-    int place = engine->link_count++;
-    if (link->needs_polling) {
-        engine->polled = link;
-    } else if (engine->polled) { /* it costs the most to ask, so it comes last */
-        engine->links[place--] = engine->polled;
+    if (engine->link_count == MAX_LINKS) { /* no routing gives more than three */
+        fputs("aiocoll: too many links\n", stderr);
+        abort();
     }
+    int place = engine->link_count++;
+    if (link->needs_polling)
+        engine->polled = link;
+    for (; place > 0 && is_costly_to_ask(engine, engine->links[place - 1]); place--)
+        engine->links[place] = engine->links[place - 1];
     engine->links[place] = link;
 }
 
-Engine *engine_new(const Settings *settings, Link *const *routes, Mailbox *service)
+Engine *engine_new(const Settings *settings, Link *const *routes, Network *network,
+                   Mailbox *service)
 {
     Engine *engine = allocate_zeroed(sizeof *engine);
     int size = settings->size;
@@ -24,11 +33,16 @@ Engine *engine_new(const Settings *settings, Link *const *routes, Mailbox *servi
     engine->settings = *settings;
     engine->service = service;
     engine->next_deadline = NEVER;
+    if ((engine->network = network)) {
+        network->place = frame_place;
+        network->engine = engine;
+    }
     engine->loopback = queue_link_new(size, settings->chunk_bytes, settings->chunk_bytes, NULL);
     engine->peers = allocate_zeroed(size * sizeof(Peer));
     for (int rank = 0; rank < size; rank++) {
         Peer *peer = &engine->peers[rank];
         peer->link = rank == settings->rank ? queue_link_base(engine->loopback) : routes[rank];
+        peer->network = network && network->link == peer->link ? network : NULL;
         peer->window = larger(2, peer->link->window_bytes / settings->chunk_bytes);
         peer->process = settings->processes[rank];
         peer->credit = settings->credit_bytes;
@@ -62,6 +76,9 @@ void engine_stop(Engine *engine)
         frames_forget_peer(engine, rank);
     engine->link_count = 0;
     engine->polled = NULL;
+    if (engine->network)
+        engine->network->place = NULL;
+    engine->network = NULL;
     contexts_advance_closing(engine);
     engine_unlock(engine);
 }

@@ -284,8 +284,9 @@ typedef struct {
     int history_length;
 } Settings;
 
-/* `routes[peer]` is the link to each other rank. `service` is rung when there are events. */
-Engine *engine_new(const Settings *, Link *const *routes, Mailbox *service);
+/* `routes[peer]` is the link to each other rank, and the network is that of one of them, or NULL.
+   `service` is rung when there are events. */
+Engine *engine_new(const Settings *, Link *const *routes, Network *, Mailbox *service);
 int engine_start(Engine *); /* 0 or an errno */
 /* Joins the progress thread and lets go of the links. Every context must be closed. */
 void engine_stop(Engine *);

@@ -112,7 +112,7 @@ void run_free(Engine *engine, Op *op)
     op->collective.run = NULL;
 }
 
-static PortState *find_stream(Op *op, int member, int channel, bool incoming)
+static PortState *find_stream(Op *op, int member, int channel, bool incoming, int *index)
 {
     const Plan *plan = op->plan;
     const Port *ports = ports_of(plan);
@@ -120,17 +120,52 @@ static PortState *find_stream(Op *op, int member, int channel, bool incoming)
         int first = step->first_port + (incoming ? 0 : step->input_count);
         int end = first + (incoming ? step->input_count : step->output_count);
         for (int i = first; i < end; i++)
-            if (ports[i].peer == member && ports[i].index == channel)
+            if (ports[i].peer == member && ports[i].index == channel) {
+                *index = step - plan->steps;
                 return &op->collective.run->ports[i];
+            }
     }
     return NULL;
+}
+
+static inline int64_t chunk_bytes_at(const Run *run, const StepState *state, int64_t offset)
+{
+    return smaller(state->bytes - offset, even_chunk_bytes(state->bytes, run->chunk_bytes));
+}
+
+/* A step of the current phase that only copies could write its chunk as soon as that arrives. */
+char *run_place(Op *op, int member, int channel, int64_t bytes)
+{
+    const Run *run = op->collective.run;
+    int index;
+    const PortState *stream = member < 0 ? NULL : find_stream(op, member, channel, true, &index);
+    if (!stream)
+        return NULL;
+    const Step *step = &op->plan->steps[index];
+    const StepState *state = &run->steps[index];
+    if (step->input_count > 1 || step->terms > 1 || step->trails || state->target < 0
+        || step->guard_offset >= 0 || state->finished)
+        return NULL;
+    for (int i = index; i > run->first_unfinished; i--)
+        if (op->plan->steps[i].begins_phase)
+            return NULL;
+    int target = step->first_port + state->target;
+    const View *view = view_at(op, ports_of(op->plan)[target].index);
+    int64_t offset = state->done;
+    ReceivedFrame *frame;
+    LIST_EACH(frame, &stream->arrived, ReceivedFrame, in_queue)
+        offset += frame->bytes;
+    if (view->scattered || bytes != chunk_bytes_at(run, state, offset))
+        return NULL;
+    return view->data + run->ports[target].offset + offset;
 }
 
 void run_frame(Engine *engine, Op *op, ReceivedFrame *frame)
 {
     bool is_chunk = frame->header.kind == FRAME_CHUNK;
+    int member = op->context->member_of[frame->peer], index;
     PortState *stream =
-        find_stream(op, op->context->member_of[frame->peer], frame->header.channel, is_chunk);
+        member < 0 ? NULL : find_stream(op, member, frame->header.channel, is_chunk, &index);
     if (stream && is_chunk) {
         list_remove(&frame->in_queue);
         list_append(&stream->arrived, &frame->in_queue);
@@ -229,14 +264,14 @@ static Progress advance_step(Engine *engine, Op *op, int index)
             continue;
         if (presence_of(context, ports[i].peer) >= LEFT)
             return fail(engine, op, OUTCOME_PEER_GONE, ports[i].peer);
+        expect_member(engine, context, ports[i].peer);
         waits |= is_input
                  || state->chunks >= streams[i].chunks + peer_at(engine, op, &ports[i])->window;
     }
     if (waits)
         return STEP_WAITS;
 
-    int64_t bytes = smaller(state->bytes - state->done,
-                            even_chunk_bytes(state->bytes, run->chunk_bytes));
+    int64_t bytes = chunk_bytes_at(run, state, state->done);
     if (!chunk_move(engine, op, index, bytes))
         return STEP_WAITS;
     state->done += bytes;

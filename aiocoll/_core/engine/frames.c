@@ -92,11 +92,45 @@ char *frame_reserve(Engine *engine, int rank, int64_t bytes, Op *op)
     return room;
 }
 
+/* If all members said goodbye to all, closing would connect every pair. A rank that needs this one
+   connects, and so hears it. Only a failure is told at once, since its reason is wanted. */
+static inline bool can_wait_for_connection(const Header *header)
+{
+    return (header->kind == FRAME_GOODBYE || header->kind == FRAME_LEAVING)
+           && header->channel < FAILED;
+}
+
 void frame_commit(Engine *engine, int rank, const Header *header, int64_t bytes)
 {
-    Link *link = engine->peers[rank].link;
-    engine->peers[rank].traffic.sent++;
-    link->commit(link, rank, &header->raw, bytes);
+    Peer *peer = &engine->peers[rank];
+    peer->traffic.sent++;
+    if (peer->network && can_wait_for_connection(header))
+        peer->network->send(peer->link, rank, &header->raw, NULL, 0, SEND_IF_CONNECTED);
+    else
+        peer->link->commit(peer->link, rank, &header->raw, bytes);
+}
+
+void frame_commit_from(Engine *engine, int rank, const Header *header, const char *payload,
+                       int64_t bytes, bool is_last)
+{
+    Peer *peer = &engine->peers[rank];
+    peer->traffic.sent++;
+    peer->network->send(peer->link, rank, &header->raw, payload, bytes,
+                        is_last ? SEND_NOW : SEND_WITH_NEXT);
+}
+
+char *frame_place(void *argument, int rank, const RawHeader *raw, size_t bytes)
+{
+    Engine *engine = argument;
+    Header header = {.raw = *raw};
+    if (header.kind != FRAME_CHUNK || header.flags || engine->peers[rank].lost
+        || engine->peers[rank].assembly)
+        return NULL;
+    Entry *entry = entry_find(engine, header.context, header.key);
+    Op *op = entry ? LIST_FIRST(&entry->ops, Op, in_entry) : NULL;
+    if (!op || op->collective.phase != PHASE_DATA || op->clock != header.clock)
+        return NULL;
+    return run_place(op, op->context->member_of[rank], header.channel, bytes);
 }
 
 /* Retries whatever found a link full. */
@@ -123,7 +157,9 @@ bool frames_relieve(Engine *engine)
 bool engine_has_unsent(Engine *engine)
 {
     engine_lock(engine);
-    bool has_unsent = engine->polled && engine->polled->busy;
+    bool has_unsent = false;
+    for (int i = 0; i < engine->link_count; i++)
+        has_unsent |= engine->links[i]->busy;
     Peer *peer;
     LIST_EACH(peer, &engine->congested, Peer, in_congested)
         has_unsent |= !list_empty(&peer->outbox);
@@ -187,7 +223,7 @@ void frames_forget_peer(Engine *engine, int rank)
 static bool assemble(Engine *engine, Peer *peer, ReceivedFrame *frame)
 {
     if (!peer->assembly) {
-        peer->assembly = allocate(frame->header.digest);
+        peer->assembly = allocate(peer->assembly_bytes = frame->header.digest);
         peer->assembled = 0;
     }
     memcpy(peer->assembly + peer->assembled, frame->payload, frame->bytes);
@@ -242,15 +278,17 @@ static void dispatch(Engine *engine, ReceivedFrame *frame)
 static void accept_frame(Engine *engine, Link *link, const Frame *raw)
 {
     Peer *peer = &engine->peers[raw->peer];
-    if (peer->lost) {
+    if (peer->lost || raw->lost
+        || (peer->network
+            && !is_well_formed(engine, raw->peer, &(Header){.raw = raw->header}, raw->bytes))) {
         if (!raw->lost && raw->token)
             link->release(link, raw->peer, raw->token);
-        return;
-    }
-    if (raw->lost) {
-        frames_forget_peer(engine, raw->peer);
-        contexts_lose_peer(engine, raw->peer);
-        mailbox_ring(engine->service);
+        if (!peer->lost) {
+            peer->has_left = raw->has_left;
+            frames_forget_peer(engine, raw->peer);
+            contexts_lose_peer(engine, raw->peer);
+            mailbox_ring(engine->service);
+        }
         return;
     }
 
@@ -264,6 +302,8 @@ static void accept_frame(Engine *engine, Link *link, const Frame *raw)
     if (raw->token) {
         frame->payload = raw->payload;
         list_append(&peer->borrowed, &frame->in_borrowed);
+    } else if (raw->is_placed) {
+        frame->payload = raw->payload;
     } else {
         frame->payload = memcpy(frame->small, raw->small, SMALL_PAYLOAD);
     }
@@ -281,7 +321,10 @@ bool frames_receive_from(Engine *engine, Link *link, const Op *awaited)
 {
     Frame raw;
     int taken = 0;
-    while (taken < FRAMES_PER_PASS && link->receive(link, &raw)) {
+    while (taken < FRAMES_PER_PASS) {
+        raw.has_left = raw.is_placed = false;
+        if (!link->receive(link, &raw))
+            break;
         accept_frame(engine, link, &raw);
         taken++;
         if (awaited && op_state(awaited) == STATE_FINISHED)

@@ -69,6 +69,7 @@ static void send_round(Engine *engine, Op *op)
     Header header = header_for(op, FRAME_HANDSHAKE);
     for (int64_t distance = stride; distance < round_end(op); distance += stride) {
         int member = wrapped(context, context->rank - distance);
+        expect_member(engine, context, wrapped(context, context->rank + distance));
         if (presence_of(context, member) >= LEFT)
             continue;
         int64_t ranks = smaller(stride, context->size - distance);

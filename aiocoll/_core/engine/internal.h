@@ -109,6 +109,7 @@ struct Context {
     uint64_t collectives_called, unchecked_called;
     uint64_t refusal_key; /* where the latest run of unnamed refusals is, if it is not over */
     bool broken, owned;
+    bool expects_all; /* it has had a receive from any source */
     struct Offloading *offloading; /* NULL until device arrays need it */
     List ops;      /* unfinished, oldest first */
     List arrivals; /* messages that are still in their senders' arrays, wholly or in part */
@@ -117,9 +118,10 @@ struct Context {
 
 typedef struct {
     Link *link;
+    Network *network; /* of its link, or NULL */
     uint64_t process;
     int window; /* chunks */
-    bool lost;
+    bool lost, has_left; /* as in a Frame */
     int64_t credit, credit_owed;
     Traffic traffic;
     List outbox;   /* frames that found the link full */
@@ -128,7 +130,7 @@ typedef struct {
     List in_congested;
     struct Queued *writing; /* between frame_begin and frame_end, if not straight into the link */
     char *assembly;
-    int64_t assembled;
+    int64_t assembled, assembly_bytes;
 } Peer;
 
 #define MAX_LINKS 4
@@ -144,6 +146,7 @@ struct Engine {
     Link *links[MAX_LINKS];
     int link_count;
     struct QueueLink *loopback;
+    Network *network;
 
     Table contexts, entries, sends, arrivals;
     TreeNode *deadlines; /* of unfinished ops */
@@ -200,6 +203,9 @@ void frame_end(Engine *, int peer, const Header *, int64_t bytes);
 void frame_send(Engine *, int peer, const Header *);
 char *frame_reserve(Engine *, int peer, int64_t bytes, Op *); /* NULL: the op waits for room */
 void frame_commit(Engine *, int peer, const Header *, int64_t bytes);
+/* For a peer on the network, whose link takes a payload from anywhere. */
+void frame_commit_from(Engine *, int peer, const Header *, const char *, int64_t bytes, bool is_last);
+char *frame_place(void *engine, int peer, const RawHeader *, size_t bytes);
 bool frames_relieve(Engine *);
 bool frames_receive(Engine *, const Op *awaited);
 void frames_catch_up(Engine *);
@@ -208,6 +214,19 @@ void frames_forget_peer(Engine *, int peer);
 void notice_send(Engine *, int peer, const char *payload, size_t bytes, bool is_echoed);
 void received_free(Engine *, ReceivedFrame *);
 void received_free_all(Engine *, List *);
+
+/* frame_checks.c */
+bool is_well_formed(const Engine *, int peer, const Header *, int64_t bytes);
+
+/* This rank is about to wait for that member, and so must hear if it leaves. */
+static inline void expect_member(Engine *engine, const Context *context, int member)
+{
+    if (engine->network) {
+        const Peer *peer = &engine->peers[context->members[member]];
+        if (peer->network && !peer->lost)
+            peer->network->reach(peer->link, context->members[member]);
+    }
+}
 
 /* ops.c */
 Entry *entry_find(Engine *, uint64_t context, uint64_t key);
@@ -266,6 +285,7 @@ Outcome slots_act(Op *, Action);
 /* execute.c */
 void run_start(Engine *, Op *);
 void run_frame(Engine *, Op *, ReceivedFrame *);
+char *run_place(Op *, int member, int channel, int64_t bytes); /* of the next chunk, or NULL */
 void run_advance(Engine *, Op *);
 void run_free(Engine *, Op *);
 

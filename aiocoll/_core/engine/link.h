@@ -19,6 +19,9 @@ typedef struct {
     const char *payload; /* borrowed until `token` is released */
     uintptr_t token;     /* 0: nothing is borrowed, and the payload is in `small` */
     char small[SMALL_PAYLOAD];
+    /* The engine clears these, and only a link with a `Network` sets them. */
+    bool has_left;  /* with `lost`: nothing says that it has failed */
+    bool is_placed; /* the payload is where `place` said, and nothing is borrowed */
 } Frame;
 
 typedef struct Link Link;
@@ -45,3 +48,25 @@ struct Link {
     bool needs_polling, busy; /* busy: frames are under way, which only `receive` moves on */
     bool room_is_cold; /* what `reserve` gave last is in the cache of a core that is far away */
 };
+
+typedef enum {
+    SEND_NOW,
+    SEND_WITH_NEXT,    /* more of its stream is about to follow */
+    SEND_IF_CONNECTED, /* it is not worth a connection, but goes first if one is ever made */
+} Urgency;
+
+/* What a link over sockets adds, as the context of its capsule. An engine takes one such link.
+   Its descriptor is readable whenever a frame is, and so is watched only while it is armed. */
+typedef struct {
+    Link *link;
+    /* Connects, if it has not: this rank waits for a frame, or to hear that the peer is gone. */
+    void (*reach)(Link *, int peer);
+    /* In place of `commit`. The payload may be anywhere: what cannot leave at once is copied. */
+    void (*send)(Link *, int peer, const RawHeader *, const char *payload, size_t bytes, Urgency);
+    bool has_work; /* for `receive`, which the descriptor does not show */
+
+    /* The engine's. Where the payload that follows this header belongs, or NULL. The link asks
+       again before each write. After a NULL the frame is still delivered, with any payload. */
+    char *(*place)(void *engine, int peer, const RawHeader *, size_t bytes);
+    void *engine;
+} Network;

@@ -153,6 +153,16 @@ static bool is_for_last_messages(const Op *op)
     return op->context->phase == CONTEXT_LEAVING && op->task && op->task->route == ROUTE_CONNECT;
 }
 
+static void expect_sources(Engine *engine, const Op *op)
+{
+    if (op->peer != ANY_RANK)
+        expect_member(engine, op->context, op->peer);
+    for (int member = 0; op->peer == ANY_RANK && !op->context->expects_all
+                         && member < op->context->size; member++)
+        expect_member(engine, op->context, member);
+    op->context->expects_all |= op->peer == ANY_RANK;
+}
+
 void engine_submit(Engine *engine, Op *op)
 {
     Context *context = op->context;
@@ -160,6 +170,8 @@ void engine_submit(Engine *engine, Op *op)
     count_in_flight(engine, 1);
     if (op->deadline != NEVER)
         op_set_deadline(engine, op, op->deadline);
+    if (engine->network && op->kind == OP_RECEIVE)
+        expect_sources(engine, op);
     if (op->kind == OP_CLOSE) {
         context_close(engine, op);
     } else if (context->phase != CONTEXT_OPEN && !is_for_last_messages(op)) {
@@ -296,6 +308,8 @@ void op_finish(Engine *engine, Op *op, Outcome outcome, int culprit)
         task_detach(engine, op, outcome, culprit);
     }
     if (needs_diagnosis(op)) {
+        if (outcome == OUTCOME_PEER_GONE)
+            expect_member(engine, op->context, culprit);
         op->deadline = NEVER;
         set_state(op, STATE_DIAGNOSING);
         list_append(&engine->failures, &op->in_queue);

@@ -92,7 +92,8 @@ void progress_hurry(Engine *engine)
 
 static inline bool has_local_work(const Engine *engine)
 {
-    return !list_empty(&engine->ready) || queue_link_has_incoming(engine->loopback);
+    return !list_empty(&engine->ready) || queue_link_has_incoming(engine->loopback)
+           || (engine->network && engine->network->has_work);
 }
 
 static inline bool must_poll(const Engine *engine)
@@ -252,7 +253,7 @@ bool engine_drive(Engine *engine, Op *op, int64_t patience, int64_t until)
 /* Spinning for a network would only keep a computing caller, or Python's poller, off the core. */
 static int64_t thread_patience(const Engine *engine)
 {
-    if (engine->polled)
+    if (engine->polled || engine->network)
         return engine->handed_off && engine->yields_to_waiters ? THREAD_PATIENCE : 0;
     for (int i = 0; i < engine->link_count; i++)
         if (engine->links[i]->descriptor < 0
@@ -299,7 +300,7 @@ static int64_t shift(Engine *engine, uint64_t *calls_seen)
     }
     for (int i = 0; i < engine->link_count; i++)
         engine->links[i]->arm(engine->links[i]);
-    if (pass(engine, NULL) || engine->device_is_due) {
+    if (pass(engine, NULL) || engine->device_is_due || has_local_work(engine)) {
         engine->stirred_at = now;
         return 0;
     }
@@ -319,15 +320,18 @@ static void *progress_thread(void *argument)
     Engine *engine = argument;
     pthread_setname_np(pthread_self(), "aiocoll");
     struct pollfd watched[1 + MAX_LINKS] = {{.fd = engine->kick, .events = POLLIN}};
-    for (int i = 0; i < engine->link_count; i++)
-        watched[1 + i] = (struct pollfd){.fd = engine->links[i]->descriptor, .events = POLLIN};
     uint64_t calls_seen = 0;
     engine_lock(engine);
     while (!engine->stopping) {
         running_time(0);
         int64_t rest = smaller(shift(engine, &calls_seen), LOOK_INTERVAL);
-        for (int i = 0; i < engine->link_count; i++)
-            engine->links[i]->flush(engine->links[i]);
+        for (int i = 0; i < engine->link_count; i++) {
+            Link *link = engine->links[i];
+            link->flush(link);
+            bool is_muted = engine->network && link == engine->network->link
+                            && engine->thread_state != THREAD_ASLEEP;
+            watched[1 + i] = (struct pollfd){is_muted ? -1 : link->descriptor, POLLIN};
+        }
         /* A waiter that this thread has woken, or its loop's timers, may need this core. */
         if (rest == 0 && engine->handed_off && engine->yields_to_waiters
             && !offer_core(engine, clock_now()))

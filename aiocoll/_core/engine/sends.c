@@ -75,8 +75,10 @@ void send_resume(Engine *engine, Op *op)
 void send_advance(Engine *engine, Op *op)
 {
     int rank = op->context->members[op->peer];
+    const Peer *peer = &engine->peers[rank];
+    int64_t most = peer->network ? (int64_t)peer->link->frame_bytes : engine->settings.chunk_bytes;
     int64_t bytes = smaller(op->views->bytes - op->send.sent,
-                            even_chunk_bytes(op->views->bytes, engine->settings.chunk_bytes));
+                            even_chunk_bytes(op->views->bytes, most));
     char *room = frame_reserve(engine, rank, bytes, op);
     if (!room)
         return;
@@ -86,14 +88,20 @@ void send_advance(Engine *engine, Op *op)
             return;
         }
         op->send.sent += bytes;
-    } else if (engine->peers[rank].link->room_is_cold && !op->views->scattered) {
+    } else if (peer->network && !op->views->scattered) {
+        room = op->views->data + op->send.sent;
+        op->send.sent += bytes;
+    } else if (peer->link->room_is_cold && !op->views->scattered) {
         copy_past_cache(room, op->views->data + op->send.sent, bytes);
         op->send.sent += bytes;
     } else {
         read_next(op, room, bytes);
     }
     Header header = transfer_header(op, FRAME_PIECE);
-    frame_commit(engine, rank, &header, bytes);
+    if (peer->network)
+        frame_commit_from(engine, rank, &header, room, bytes, op->send.sent == op->views->bytes);
+    else
+        frame_commit(engine, rank, &header, bytes);
     if (op->send.sent == op->views->bytes)
         end_send(engine, op, OUTCOME_SUCCESS, ANY_RANK);
     else
