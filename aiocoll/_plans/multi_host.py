@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from aiocoll._plans import one_host, trees
 from aiocoll._plans.steps import INPUT, OUTPUT, SCRATCH, Phases, Step, local, remote
-from aiocoll._plans.trees import Hosts, Tree
+from aiocoll._plans.trees import Hosts, Tree, once_to_each
 
 _MOST_STRIPES = 8
 _DOWN = 1  # A channel, beside 0.
@@ -80,9 +80,10 @@ def _all_gather(rank: int, hosts: Hosts, _root: int, size: Size) -> Phases:
     count, steps = len(hosts.of), []
     own = local(OUTPUT, rank, count)
     if size == Size.LARGE:  # Each piece goes to each host once.
-        steps.append(Step([local(INPUT)], trees.star(hosts, rank).spread(rank, own, rank)))
+        steps.append(Step([local(INPUT)], once_to_each(hosts, rank).spread(rank, own, rank)))
         for source in one_host.others(rank, count):
-            steps += trees.star(hosts, source).pass_down(rank, local(OUTPUT, source, count), source)
+            piece = local(OUTPUT, source, count)
+            steps += once_to_each(hosts, source).pass_down(rank, piece, source)
         return [steps]
     below = list(_ranges_below(rank, count))
     gather = [Step([remote(child)], [local(OUTPUT, child, count, span)]) for child, span in below]
@@ -99,8 +100,8 @@ def _reduce_scatter(rank: int, hosts: Hosts, _root: int, size: Size) -> Phases:
     count = len(hosts.of)
     if size == Size.LARGE:  # Each host sends one sum of each piece.
         targets = [*one_host.others(rank, count), rank]
-        stars = [(target, trees.star(hosts, target)) for target in targets]
-        return [[tree.fold(rank, local(INPUT, t, count), t, [local(OUTPUT)]) for t, tree in stars]]
+        forest = [(target, once_to_each(hosts, target)) for target in targets]
+        return [[tree.fold(rank, local(INPUT, t, count), t, [local(OUTPUT)]) for t, tree in forest]]
     if size == Size.INLINE:
         fold = one_host.fold_at(rank, count, 0, [local(SCRATCH)])
     else:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from aiocoll._plans.steps import Port, Step, remote
 
 _FAN_WITHIN_A_HOST = 8
+_MOST_HOSTS_IN_A_STAR = 16
 
 
 class Hosts:
@@ -88,9 +89,13 @@ class Tree:
         return [Step([remote(parent, channel)], self.spread(rank, piece, channel))]
 
 
-def star(hosts: Hosts, root: int) -> Tree:
-    """The root speaks to every other host itself."""
-    return Tree(hosts, range(len(hosts.members)), 0, hosts.local_rank(root), root)
+def once_to_each(hosts: Hosts, root: int) -> Tree:
+    """For one of as many pieces as there are ranks. Among few hosts the root speaks to each itself.
+    Among many that would connect every pair, so the piece goes round a ring."""
+    count, stripe = len(hosts.members), hosts.local_rank(root)
+    if count <= _MOST_HOSTS_IN_A_STAR:
+        return Tree(hosts, range(count), 0, stripe, root)
+    return Tree(hosts, [(hosts.of[root] + hop) % count for hop in range(count)], 1, stripe, root)
 
 
 def binary(hosts: Hosts, stripes: int, root: int | None = None, *, double: bool) -> list[Tree]:

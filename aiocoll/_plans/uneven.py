@@ -44,7 +44,7 @@ def _all_gather_across_hosts(rank: int, hosts: trees.Hosts) -> list[Step]:
     """Every rank's part goes to each host once."""
     steps = []
     for source in [rank, *others(rank, len(hosts.of))]:
-        tree, channel = trees.star(hosts, source), _PARTS + source
+        tree, channel = trees.once_to_each(hosts, source), _PARTS + source
         parent, output = tree.parent(rank), local(_FIRST_PART + 1 + source)
         origin = local(_FIRST_PART) if parent is None else remote(parent, channel)
         guard = (OUTPUT, source * _SLOT_BYTES)

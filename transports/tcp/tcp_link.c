@@ -225,6 +225,23 @@ static void flush(Link *base)
     note_work((TcpLink *)base);
 }
 
+/* A closed socket resets its connection if more arrives, which loses what it had yet to deliver. */
+static bool is_delivered(const Route *route)
+{
+    int unacknowledged = 0;
+    return list_empty(&route->departing)
+           && (ioctl(route->socket, SIOCOUTQ, &unacknowledged) || !unacknowledged);
+}
+
+static bool has_unsent(Link *base)
+{
+    const TcpLink *link = (TcpLink *)base;
+    for (const Route *route = link->routes; route < link->routes + link->size; route++)
+        if (route->state == CONNECTED && !is_delivered(route))
+            return true;
+    return link->owed_count;
+}
+
 static bool watch(TcpLink *link, int *descriptor)
 {
     struct epoll_event event = {EPOLLIN, {.ptr = descriptor}};
@@ -237,7 +254,7 @@ Link *tcp_link_new(int size, size_t frame_bytes, size_t window_bytes, int bell, 
     link->base = (Link){route_reserve, commit, receive, release, crowded, look_next_time,
                         look_next_time, flush, .frame_bytes = frame_bytes,
                         .window_bytes = window_bytes};
-    link->network = (Network){&link->base, route_reach, route_send};
+    link->network = (Network){&link->base, route_reach, route_send, tcp_link_give_up, has_unsent};
     link->size = size;
     link->bell = bell;
     list_init(&link->ready);
@@ -292,8 +309,6 @@ void tcp_link_give_up(Link *base, int peer)
     route_end((TcpLink *)base, &((TcpLink *)base)->routes[peer], true);
 }
 
-/* A closed socket resets its connection if more arrives, which loses what it had yet to deliver.
-   So it stays until the peer's host has acknowledged everything. */
 bool tcp_link_drain(Link *base)
 {
     TcpLink *link = (TcpLink *)base;
@@ -302,12 +317,9 @@ bool tcp_link_drain(Link *base)
     for (link->must_look = true; taken < 64 && receive(base, &frame); taken++)
         if (!frame.lost)
             release(base, frame.peer, frame.token);
-    for (Route *route = link->routes; route < link->routes + link->size; route++) {
-        int unacknowledged = 0;
-        if (route->state == CONNECTED && list_empty(&route->departing)
-            && (ioctl(route->socket, SIOCOUTQ, &unacknowledged) || !unacknowledged))
+    for (Route *route = link->routes; route < link->routes + link->size; route++)
+        if (route->state == CONNECTED && is_delivered(route))
             route_end(link, route, true);
-    }
     return taken > 0;
 }
 

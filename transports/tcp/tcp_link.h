@@ -24,7 +24,7 @@ void tcp_link_offer(Link *, int peer, int offer, bool has_dialled);
 
 /* The rest are for when no engine has the link. */
 void tcp_link_close(Link *);
-void tcp_link_give_up(Link *, int peer);
+void tcp_link_give_up(Link *, int peer); /* an engine has it as `drop` */
 bool tcp_link_drain(Link *); /* whether anything moved */
 bool tcp_link_is_done(const Link *);
 void tcp_link_free(Link *);

@@ -16,7 +16,6 @@ static void set_owed(TcpLink *link, Route *route, bool is_owed)
 {
     link->owed_count += is_owed - route->is_owed;
     route->is_owed = is_owed;
-    link->base.busy = link->owed_count > 0;
 }
 
 static void set_full(TcpLink *link, Route *route, bool is_full)

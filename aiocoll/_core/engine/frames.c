@@ -157,9 +157,8 @@ bool frames_relieve(Engine *engine)
 bool engine_has_unsent(Engine *engine)
 {
     engine_lock(engine);
-    bool has_unsent = false;
-    for (int i = 0; i < engine->link_count; i++)
-        has_unsent |= engine->links[i]->busy;
+    bool has_unsent = (engine->polled && engine->polled->busy)
+                      || (engine->network && engine->network->has_unsent(engine->network->link));
     Peer *peer;
     LIST_EACH(peer, &engine->congested, Peer, in_congested)
         has_unsent |= !list_empty(&peer->outbox);
@@ -283,6 +282,8 @@ static void accept_frame(Engine *engine, Link *link, const Frame *raw)
             && !is_well_formed(engine, raw->peer, &(Header){.raw = raw->header}, raw->bytes))) {
         if (!raw->lost && raw->token)
             link->release(link, raw->peer, raw->token);
+        if (!peer->lost && !raw->lost)
+            peer->network->drop(link, raw->peer);
         if (!peer->lost) {
             peer->has_left = raw->has_left;
             frames_forget_peer(engine, raw->peer);

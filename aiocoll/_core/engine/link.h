@@ -63,6 +63,8 @@ typedef struct {
     void (*reach)(Link *, int peer);
     /* In place of `commit`. The payload may be anywhere: what cannot leave at once is copied. */
     void (*send)(Link *, int peer, const RawHeader *, const char *payload, size_t bytes, Urgency);
+    void (*drop)(Link *, int peer); /* ends the connection, so that the peer loses this rank too */
+    bool (*has_unsent)(Link *);     /* whether frames could be lost if the process ended now */
     bool has_work; /* for `receive`, which the descriptor does not show */
 
     /* The engine's. Where the payload that follows this header belongs, or NULL. The link asks
