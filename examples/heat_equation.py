@@ -11,12 +11,12 @@ is the same to the last bit, and draws it.
 """
 
 import argparse
-import asyncio
 import sys
 
 import numpy as np
 
 import aiocoll
+from aiocoll.parallel import mesh
 
 POINTS = 96  # Along each side, inside a border that stays cold.
 STEPS = 400
@@ -39,16 +39,15 @@ def diffuse(grid):
 
 async def solve_together(world):
     """Return the inside of the plate on rank 0, and None elsewhere."""
-    mine = np.array_split(np.arange(1, POINTS + 1), world.size)[world.rank]
+    line = await mesh(world, x=world.size)
+    mine = np.array_split(np.arange(1, POINTS + 1), world.size)[line.coords["x"]]
     strip = initial_plate()[:, mine[0] - 1 : mine[-1] + 2].copy()  # With a halo on either side.
-    left = world.rank - 1 if world.rank > 0 else None  # None: no neighbour, so nothing moves.
-    right = world.rank + 1 if world.rank < world.size - 1 else None
+    left, right = line.shift("x")  # None at an edge of the plate, so nothing moves there.
 
     for _ in range(STEPS):
-        await asyncio.gather(
-            world.sendrecv(strip[:, 1], left, strip[:, -1], right),
-            world.sendrecv(strip[:, -2], right, strip[:, 0], left),
-        )
+        leftwards = world.sendrecv(strip[:, 1], left, strip[:, -1], right)
+        rightwards = world.sendrecv(strip[:, -2], right, strip[:, 0], left)
+        await aiocoll.Work.all([leftwards, rightwards])
         diffuse(strip)
 
     # gather_v lets axis 0 differ, and it is the number of columns that does.

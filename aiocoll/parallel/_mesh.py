@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator, Mapping
 
 from aiocoll import ProcessGroup, Work
-from aiocoll._lowlevel import name_group, refuse
+from aiocoll._lowlevel import name_group, parse_integer, refuse
 from aiocoll.parallel._together import Agreement, after_all, require_group
 
 
@@ -19,6 +19,43 @@ class Mesh(Mapping[str, ProcessGroup]):
 
     def __init__(self, groups: Mapping[str, ProcessGroup]) -> None:
         self._groups = dict(groups)
+
+    @property
+    def coords(self) -> dict[str, int]:
+        """This rank's position on each axis."""
+        return {axis: group.rank for axis, group in self._groups.items()}
+
+    def shift(
+        self, axis: str, step: int = 1, periodic: bool = False
+    ) -> tuple[int | None, int | None]:
+        """Find this rank's partners when all pass something along an axis. It sends nothing.
+
+        Args:
+            axis: The axis's name.
+            step: How many positions the data moves. A negative one moves it towards position 0.
+            periodic: Whether the axis is a ring.
+
+        Returns:
+            `(src, dst)`, as ranks of the group that the mesh was made from. Past an edge there is
+            None, which `send`, `recv` and `sendrecv` take for no peer.
+
+        Raises:
+            TypeError, ValueError: `step` is no integer, or the mesh has no such axis.
+        """
+        if axis not in self._groups:
+            raise ValueError(f"this mesh has no axis {axis!r}, only {', '.join(self._groups)}")
+        step = parse_integer(step, "step")
+        position, length = self._groups[axis].rank, self._groups[axis].size
+
+        def rank_at(moved: int) -> int | None:
+            if not (periodic or 0 <= moved < length):
+                return None
+            rank = 0
+            for name, group in self._groups.items():
+                rank = rank * group.size + (moved % length if name == axis else group.rank)
+            return rank
+
+        return rank_at(position - step), rank_at(position + step)
 
     def __getitem__(self, axis: str) -> ProcessGroup:
         return self._groups[axis]

@@ -327,6 +327,29 @@ async def test_mesh(world):
     assert await world.all_reduce(1) == 4
 
 
+@pytest.mark.ranks(6)
+@pytest.mark.parametrize("world_options", [{}])
+async def test_mesh_coords_and_shift(world):
+    group = await world.new_group([3, 0, 5, 1, 4, 2])
+    axes = await mesh(group, z=1, y=3, x=2)
+    grid, place = np.arange(6).reshape(1, 3, 2), (0, *divmod(group.rank, 2))
+    assert axes.coords == dict(zip("zyx", place, strict=True))
+    for number, axis in enumerate("zyx"):
+        for step in range(-4, 5):
+            ring = tuple(np.roll(grid, sign * step, number)[place] for sign in (1, -1))
+            assert axes.shift(axis, step, periodic=True) == ring
+            inside = [place[number] + by in range(grid.shape[number]) for by in (-step, step)]
+            assert axes.shift(axis, step) == tuple(np.where(inside, ring, None))
+
+    src, dst = axes.shift("y")
+    got = await group.sendrecv(np.array([group.rank]), dst, np.array([-1]), src)
+    assert got == (group.rank - 2 if place[1] else -1)
+    with pytest.raises(ValueError, match="no axis 't', only z, y, x"):
+        axes.shift("t")
+    with pytest.raises(TypeError, match="step"):
+        axes.shift("x", 0.5)
+
+
 @pytest.mark.ranks(2)
 def test_mesh_blocks_without_a_loop(world):
     work = mesh(world, tp=2)
