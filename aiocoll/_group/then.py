@@ -39,7 +39,7 @@ def _is_coroutine_function(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__)
 
 
-class _Stage(Future):
+class Stage(Future):
     """One function of a chain."""
 
     def __init__(self, source: "Work[Any]", function: Callable[[Any], Any]) -> None:
@@ -60,7 +60,7 @@ class _Stage(Future):
         self._function = function
         self.context = contextvars.copy_context()
         self._first: weakref.ref[Work[Any]] = (
-            earlier._first if isinstance(earlier, _Stage) else weakref.ref(source)
+            earlier._first if isinstance(earlier, Stage) else weakref.ref(source)
         )
         earlier.follow(self.dispatch)
 
@@ -78,13 +78,13 @@ class _Stage(Future):
     def check_blocking(self) -> None:
         loop = asyncio._get_running_loop()
         link: Future | None = self
-        while loop is not None and isinstance(link, _Stage) and not link.is_done:
+        while loop is not None and isinstance(link, Stage) and not link.is_done:
             if link.on_loop and link.loop is loop:
                 raise RuntimeError(
                     f"{link.describe()} must run on the loop that this wait would block; await it"
                 )
             link = None if (source := link.input) is None else future_of(source)
-        if link is not None and not isinstance(link, _Stage):
+        if link is not None and not isinstance(link, Stage):
             link.check_blocking()
 
     def cancel(self) -> bool:
@@ -174,7 +174,7 @@ class _Stage(Future):
 class _Errand:
     """A stage's task. Only the loop holds this, and a loop that closes just lets go of it."""
 
-    def __init__(self, stage: _Stage, run: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def __init__(self, stage: Stage, run: Callable[[], Coroutine[Any, Any, None]]) -> None:
         self._stage, self._run = stage, run
         self._is_done = False
 
@@ -196,4 +196,4 @@ class _Errand:
             self._stage.lose_loop()
 
 
-set_continuations(_Stage)
+set_continuations(Stage)

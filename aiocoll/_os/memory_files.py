@@ -3,12 +3,17 @@
 import contextlib
 import ctypes
 import errno
+import mmap
 import os
 import stat
+import weakref
 from collections.abc import Iterable, Iterator
 
 _CLOSE_ON_EXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 def create(name: str) -> int:
@@ -57,7 +62,26 @@ def reserve(descriptor: int, nbytes: int) -> None:
     allocate(descriptor, [(0, nbytes)])
 
 
-def _open_if(path: str, target: str) -> int | None:
+class Mapping:
+    """A whole file as bytes for `numpy.asarray`. Unlike an `mmap.mmap`, it holds no descriptor."""
+
+    def __init__(self, descriptor: int) -> None:
+        nbytes, access = os.fstat(descriptor).st_size, mmap.PROT_READ | mmap.PROT_WRITE
+        address = _libc.mmap(None, nbytes, access, mmap.MAP_SHARED, descriptor, 0)
+        if address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        weakref.finalize(self, _libc.munmap, address, nbytes).atexit = False
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+        }
+
+
+def open_held(pid: int, number: int, name: str, flags: int) -> int | None:
+    """Opens descriptor `number` of a process, if that is a memory file of this name."""
+    path, target = f"/proc/{pid}/fd/{number}", f"/memfd:{name} (deleted)"
     if os.readlink(path) != target:
         return None
     # The number may have been reused by now, and opening a pipe or a device has effects. O_PATH
@@ -67,7 +91,7 @@ def _open_if(path: str, target: str) -> int | None:
         held = f"/proc/self/fd/{handle}"
         if os.readlink(held) != target or not stat.S_ISREG(os.fstat(handle).st_mode):
             return None
-        return os.open(held, os.O_RDONLY | os.O_NONBLOCK)
+        return os.open(held, flags | os.O_NONBLOCK)
     finally:
         os.close(handle)
 
@@ -81,7 +105,7 @@ def held_by(pid: int, name: str) -> Iterator[int]:
         return
     for number in numbers:
         try:
-            descriptor = _open_if(f"/proc/{pid}/fd/{number}", f"/memfd:{name} (deleted)")
+            descriptor = open_held(pid, int(number), name, os.O_RDONLY)
         except OSError:  # Closed since it was listed.
             continue
         if descriptor is not None:

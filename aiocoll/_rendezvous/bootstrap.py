@@ -87,7 +87,11 @@ class Rendezvous(Bootstrap, Protocol):
     def close(self) -> None: ...
 
 
-def together(bootstrap: Bootstrap, step: Callable[[], T], subject: str) -> list[T]:
+class _Gatherer(Protocol):
+    def all_gather(self, value: Any) -> list[Any]: ...
+
+
+def together(bootstrap: _Gatherer, step: Callable[[], T], subject: str) -> list[T]:
     """Every rank's result of `step`, which must be fit for JSON; or else an error on every rank."""
     result = failure = None
     try:

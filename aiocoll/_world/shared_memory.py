@@ -1,7 +1,7 @@
-"""The memory behind `group.empty`, which the other ranks of a host map too.
+"""The memory behind `group.empty` and `group.shared`, which the ranks of a host all map.
 
 A peer opens the owner's memory file through /proc. Where it cannot, as across containers with
-their own process ids, the array works like any other.
+their own process ids, an array of `empty` works like any other, and `shared` fails.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -67,11 +67,13 @@ def _allocate(nbytes: int, identity: int) -> tuple[int, native.SharedMemory]:
         raise MemoryError(str(error)) from None
 
 
+def _open(pid: int, file: int, identity: int) -> int | None:
+    return memory_files.open_held(pid, file, f"{_NAME}-{identity}", os.O_RDWR)
+
+
 def join(pid: int, file: int, identity: int, local_rank: int) -> None:
-    path = f"/proc/{pid}/fd/{file}"
     with contextlib.suppress(OSError):
-        if os.readlink(path).startswith(f"/memfd:{_NAME}-{identity} "):
-            own = os.open(path, os.O_RDWR | os.O_CLOEXEC)
+        if (own := _open(pid, file, identity)) is not None:
             try:
                 native.join_memory(own, identity, local_rank, processes.process_identity())
             finally:
@@ -85,3 +87,31 @@ def offer_array(shape: Sequence[int], dtype: Dtype, neighbours: int) -> tuple[Ar
     file, memory = _allocate(max(1, math.prod(shape) * dtype.itemsize), identity)
     _offers.append(offer := Offer(file, identity, memory, neighbours))
     return np.ndarray(shape, dtype, memory), offer  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def zeroed_file(nbytes: int, identity: int) -> Iterator[tuple[int, int]]:
+    """Gives the address for `map_array`, which holds until the block ends."""
+    file = memory_files.create(f"{_NAME}-{identity}")
+    try:
+        memory_files.reserve(file, max(1, nbytes))
+        yield os.getpid(), file
+    finally:
+        os.close(file)
+
+
+def map_array(pid: int, file: int, identity: int, shape: Sequence[int], dtype: Dtype) -> Array:
+    """The memory goes when no process has an array of it any more."""
+    try:
+        own = _open(pid, file, identity)
+    except (FileNotFoundError, PermissionError):
+        own = None
+    if own is None:
+        raise OSError(
+            f"the memory of process {pid} cannot be opened through /proc. The ranks of a host "
+            "must share their process ids and user namespace, as they do in one container"
+        )
+    try:
+        return np.ndarray(shape, dtype, np.asarray(memory_files.Mapping(own)))
+    finally:
+        os.close(own)
