@@ -15,6 +15,7 @@ from aiocoll._cuda import choice
 from aiocoll._errors import CommunicationError
 from aiocoll._faults import error_text
 from aiocoll._group import then  # noqa: F401  (It gives Work its `then`.)
+from aiocoll._group.communicators import Communicators
 from aiocoll._group.messages import Messages
 from aiocoll._group.partial import PartialOperations
 from aiocoll._group.shared import SharedArrays
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 _logger = logging.getLogger("aiocoll")
 
 
-class ProcessGroup(SharedArrays, PartialOperations):
+class ProcessGroup(SharedArrays, Communicators, PartialOperations):
     """Ranks that communicate. Get one from `aiocoll.run`, `aiocoll.init` or `from_mpi`.
 
     Every operation starts when it is called, and returns a `Work`. Any thread, task or loop may

@@ -63,7 +63,9 @@ def _join(meet: Callable[[], Rendezvous], options: Options) -> Runtime:
                 on_failure.callback(service.close_link, link)
             if options.transport == "nccl":
                 _require_nccl(bootstrap, options.device, network.local_rank)
+            parent = bootstrap.keep() if isinstance(bootstrap, mpi_bootstrap.MpiBootstrap) else None
         runtime = Runtime(network)
+        runtime.mpi_parent = parent
         on_failure.pop_all()
     return runtime
 

@@ -15,6 +15,7 @@ from aiocoll._faults.shrink import Shrinking
 from aiocoll._os import fork
 from aiocoll._world import history, service, shared_memory
 from aiocoll._world.introductions import Introduced, Introductions
+from aiocoll._world.mpi_parent import MpiParent
 from aiocoll._world.routing import Network
 from aiocoll._world.trace import Trace
 from aiocoll.contract import NativeLink, TendedLink
@@ -66,6 +67,8 @@ def running() -> list["Runtime"]:
 
 
 class Runtime:
+    mpi_parent: MpiParent | None = None
+
     def __init__(self, network: Network) -> None:
         self.network = network
         self.lock = threading.RLock()
@@ -156,6 +159,7 @@ class Runtime:
         for link in self.network.links:
             service.close_link(link)
         self._history.close()
+        self.mpi_parent = None
         shared_memory.tidy()
         if self._trace is not None:
             self._trace.close()

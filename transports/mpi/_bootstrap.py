@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from aiocoll.transports.mpi._library import is_running, library_name, wait, world_size
+from aiocoll.transports.mpi._parent import MpiParent, free_unused
 from aiocoll.transports.mpi._shutdown import prepare_farewell
 
 from aiocoll._errors import CommunicationError, PeerFailedError
@@ -38,7 +39,8 @@ class MpiBootstrap:
     def __init__(self, parent: "Intracomm", deadline: Deadline) -> None:
         self.rank, self.size = parent.rank, parent.size
         self._deadline = deadline
-        self._interrupted = False
+        self._interrupted = self._is_kept = False
+        free_unused()
         self._communicator = self._enter(parent)
 
     def _enter(self, parent: "Intracomm") -> "Intracomm":
@@ -86,8 +88,13 @@ class MpiBootstrap:
         communicator.Set_errhandler(MPI.ERRORS_RETURN)
         return communicator
 
+    def keep(self) -> MpiParent:
+        """Its communicator, for the world, in place of freeing it at `close`."""
+        self._is_kept = True
+        return MpiParent(self._communicator)
+
     def close(self) -> None:
-        if not self._interrupted:
+        if not (self._interrupted or self._is_kept):
             self._communicator.Free()
 
 

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from aiocoll.transports.mpi import _hydra
 
@@ -18,7 +18,7 @@ from aiocoll._os import fork
 from aiocoll._rendezvous.bootstrap import Deadline
 
 if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm, Request
+    from mpi4py.MPI import Intracomm
 
 _INIT_ALLOWANCE = 30.0  # Seconds that MPI_Init may take of its own.
 _SIBLING_INTERVAL = 2.0
@@ -137,7 +137,11 @@ def start(size: int | None, deadline: Deadline) -> None:
         raise CommunicationError(f"{library_name()} is not running: it failed or was finalized")
 
 
-def wait(request: "Request", give_up: Callable[[], bool], *buffers: object) -> bool:
+class _Request(Protocol):
+    def Test(self) -> bool: ...
+
+
+def wait(request: _Request, give_up: Callable[[], bool], *buffers: object) -> bool:
     """False if `give_up()` came first."""
     began, finished = time.monotonic(), False
     try:

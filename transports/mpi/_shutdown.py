@@ -11,10 +11,11 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from aiocoll.transports.mpi._library import dead_ranks, finalize_if_ours, is_running, wait
+from aiocoll.transports.mpi._parent import stop_creating
 
 from aiocoll import _settings
 from aiocoll._core.native import running_time
-from aiocoll._errors import OperationTimeout, name_ranks
+from aiocoll._errors import CommunicationError, OperationTimeout, name_ranks
 from aiocoll._os import processes
 
 if TYPE_CHECKING:
@@ -112,6 +113,18 @@ class MpiJob:
         if not self._is_over and self._close_groups():
             self._is_over = True
             _wait_for_all_to_exit(lambda: self._is_past(math.inf))
+            self._end_if_stuck()
+
+    def _end_if_stuck(self) -> None:
+        from mpi4py import MPI
+
+        if stop_creating():
+            return
+        reason = "MPI cannot be finalized, since a to_mpi that failed is still waiting in it"
+        if dead_ranks(MPI.COMM_WORLD):  # Several calls of MPI_Abort can then hang mpirun.
+            self._announce(CommunicationError(reason))
+            ctypes.CDLL(None)._exit(1)  # os._exit would run the exit hook again.
+        self.end(CommunicationError(reason))
 
     def do_without(self, silent: Mapping[int, tuple[int, float]]) -> None:
         if _farewell is not None and self._survivors is None:
@@ -140,6 +153,12 @@ class MpiJob:
     def end(self, failure: BaseException) -> None:
         from mpi4py import MPI
 
+        self._announce(failure)
+        MPI.COMM_WORLD.Abort(processes.exit_code(failure))
+
+    def _announce(self, failure: BaseException) -> None:
+        from mpi4py import MPI
+
         self._ending.acquire()  # For good: the timer and the exit hook may both get here.
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
@@ -147,13 +166,13 @@ class MpiJob:
             sys.stderr.write(f"aiocoll: {who} failed with {failure!r}, and is ending the job\n")
             sys.stderr.flush()
         time.sleep(0.05)  # The launcher drops output that it has not forwarded yet.
-        MPI.COMM_WORLD.Abort(processes.exit_code(failure))
 
     def leave(self, failure: BaseException | None, deadline: float) -> None:
         all_left = _wait_for_all_to_exit(lambda: self._is_past(deadline))
         if failure is not None and not all_left and deadline < math.inf:
             time.sleep(max(0.0, min(deadline - time.monotonic(), 1e6)))
             self.end(failure)
+        self._end_if_stuck()
         if self._timer is not None:
             self._timer.cancel()
         self._is_over = True
