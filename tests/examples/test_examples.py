@@ -1,4 +1,4 @@
-"""The heat equation, the task farm and the resilient training get the right answers."""
+"""The scientific examples, the task farm and the resilient training get the right answers."""
 
 import importlib.util
 import os
@@ -80,6 +80,28 @@ def test_heat_equation_notices_a_wrong_halo(tmp_path):
     code, output = run([*aiocoll_run(2), faulty], tmp_path)
     assert code == 1
     assert "FAILED" in output
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ranks", "hosts"),
+    [
+        pytest.param([sys.executable], 1, 1, id="alone"),
+        pytest.param(aiocoll_run(4), 4, 1, id="uneven-parts"),
+        pytest.param(
+            ["env", "_AIOCOLL_TUNING=ranks_per_host=2", *mpirun(3)],
+            3,
+            2,
+            id="two-hosts",
+            marks=[pytest.mark.mpi, pytest.mark.openmpi_will_do, needs_mpirun],
+        ),
+    ],
+)
+def test_poisson_equation_finds_the_deepest_well(launcher, ranks, hosts, tmp_path):
+    code, output = run([*launcher, EXAMPLES / "poisson_equation.py"], tmp_path)
+    assert code == 0, output
+    assert f"ranks: {ranks}, copies of the table: {hosts}\n" in output
+    assert f"deepest point: -11.458 at row 58, column 31, on rank {ranks - 1}\n" in output
+    assert float(re.search(r"from solving alone: (\S+)", output)[1]) < 1e-9
 
 
 @pytest.mark.parametrize(
