@@ -177,3 +177,18 @@ def test_a_closed_world_gives_its_communicator_back(job):
         print(len(handles))
     """
     assert int(job(source, 1, launcher="mpirun").stdout) < 5
+
+
+def test_ranks_of_separate_mpi_jobs_get_a_clear_error(job):
+    source = """
+        from mpi4py import MPI
+        world = aiocoll.init()
+        assert (MPI.COMM_WORLD.size, world.size) == (1, 2)
+        try:
+            world.to_mpi()
+        except aiocoll.CommunicationError as error:
+            print(error)
+        world.barrier()
+    """
+    finished = job(source)
+    assert (finished.returncode, finished.stdout.count("met through one MPI job")) == (0, 2)
