@@ -109,7 +109,11 @@ def key_from(bootstrap: Bootstrap, secret: bytes) -> bytes:
     return derive(secret, bootstrap.all_gather(secrets.token_hex(32))[0].encode())
 
 
-def together(bootstrap: Bootstrap, step: Callable[[], T], subject: str) -> list[T]:
+class _Gatherer(Protocol):
+    def all_gather(self, value: Any) -> list[Any]: ...
+
+
+def together(bootstrap: _Gatherer, step: Callable[[], T], subject: str) -> list[T]:
     """Every rank's result of `step`, which must be fit for JSON; or else an error on every rank."""
     result = failure = None
     try:

@@ -8,12 +8,12 @@ import time
 
 import numpy as np
 import pytest
+from aiocoll.transports.tcp import _connect, _connector
 from support import process_state, until
 
 import aiocoll
 from aiocoll._world import service
 from aiocoll.testing import local_groups
-from aiocoll.transports.tcp import _connect, _connector
 
 JOIN = """
         rank, size = int(os.environ["TEST_RANK"]), int(os.environ["TEST_SIZE"])
