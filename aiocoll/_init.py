@@ -125,8 +125,9 @@ async def connect(
         if not (targets := [addresses.parse(each) for each in listed]):
             raise ValueError("connect needs at least one address")
         key = require_secret(secret, "connect")
-        inherited = {} if group is None else vars(group._options) | {"transport": "auto"}
-        prepare(parsed := options_for_growth(Options(**{**inherited, **options}), group))
+        chosen: dict[str, Any] = {} if group is None else vars(group._options).copy()
+        chosen.update({"transport": "auto"}, **options)
+        prepare(parsed := options_for_growth(Options(**chosen), group))
     deadline = Deadline(parsed.timeout, reason=f"It was given {', '.join(map(str, targets))}.")
     deadline.verb, deadline.unnamed = "connect", "a group to let it in"
     private = group and await group.split(0, sync_op=False, timeout=deadline.seconds)

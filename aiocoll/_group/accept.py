@@ -11,8 +11,9 @@ import numpy as np
 from aiocoll._arrays.dtypes import Array
 from aiocoll._core.native import Future, Work, future_of, parse_duration, work_for
 from aiocoll._errors import CommunicationError, GroupClosedError
-from aiocoll._group.admission import BrokenUpError, Meeting, gather_json, masked, options_for_growth
+from aiocoll._group.admission import BrokenUpError, Meeting, masked, options_for_growth
 from aiocoll._group.membership import Membership, new_context
+from aiocoll._group.rounds import gather_json
 from aiocoll._optypes import CollectiveOptions
 from aiocoll._os import addresses
 from aiocoll._rendezvous.listener import STEP_SECONDS, Listener, Newcomer, Queue
@@ -106,16 +107,14 @@ class _Admission(Future):
             self.finish(error=error)
 
     def _run(self, private: Membership) -> None:
-        world = error = None
+        world, error = None, None
         try:
             world = self._admit(private)
-        except CommunicationError as failure:
-            if isinstance(failure, GroupClosedError):
+        except Exception as failure:
+            if isinstance(failure, GroupClosedError) or not isinstance(failure, CommunicationError):
                 error = failure
             elif private.rank == 0 or not isinstance(failure, BrokenUpError):
                 _logger.warning("accept on rank %d has let nobody in: %s", private.rank, failure)
-        except Exception as failure:
-            error = failure
         private._start_closing()
         self.finish(world, error)
 

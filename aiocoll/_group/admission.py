@@ -11,10 +11,7 @@ each job: from its first rank to the member whose listener it waits at. On that 
 
 import abc
 import copy
-import json
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from aiocoll._errors import PeerFailedError
 from aiocoll._group.membership import Membership
@@ -33,15 +30,6 @@ _FOR_NEWCOMERS = {"mpi": "tcp", "shm": "auto"}
 
 class BrokenUpError(PeerFailedError):
     """The other side has gone or stalled. This side's ranks all raise it, and stay in step."""
-
-
-def gather_json(group: Membership | None, value: Any, timeout: float) -> list[Any]:
-    """Not the object operations: the user's serializer is for the user's objects."""
-    text = json.dumps(value).encode()
-    if group is None or group.size == 1:
-        return [json.loads(text)]
-    work = group.all_gather_v(np.frombuffer(text, np.uint8), sync_op=True, timeout=timeout)
-    return [json.loads(part.tobytes()) for part in work.result()]
 
 
 def masked(key: str, shared: bytes) -> str:

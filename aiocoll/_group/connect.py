@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from aiocoll._errors import CommunicationError, OperationTimeout, PeerFailedError, name_ranks
-from aiocoll._group.admission import BrokenUpError, Meeting, gather_json, masked
+from aiocoll._group.admission import BrokenUpError, Meeting, masked
 from aiocoll._group.process_group import ProcessGroup
+from aiocoll._group.rounds import gather_json
 from aiocoll._os import addresses
 from aiocoll._os.addresses import Address
 from aiocoll._rendezvous.authentication import Purpose

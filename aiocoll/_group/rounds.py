@@ -23,6 +23,18 @@ from aiocoll._optypes import CollectiveOptions
 T = TypeVar("T")
 
 
+def gather_json(
+    group: Membership | None, value: Any, timeout: float, name: str | None = None
+) -> list[Any]:
+    """It blocks. Not an object operation: the user's serializer is for the user's objects."""
+    text = json.dumps(value).encode()
+    if group is None:
+        return [json.loads(text)]
+    own = np.frombuffer(text, np.uint8)
+    work = group.all_gather_v(own, name=name, timeout=timeout, sync_op=True)
+    return [json.loads(part.tobytes()) for part in work.result()]
+
+
 class Rounds:
     """One rank's later rounds of one call. All share that call's deadline."""
 
@@ -37,13 +49,8 @@ class Rounds:
 
     def all_gather(self, value: Any) -> list[Any]:
         """Every member's `value`, which must be fit for JSON. It blocks."""
-        work = self._group.all_gather_v(
-            np.frombuffer(json.dumps(value).encode(), np.uint8),
-            name=f"{self._op_type} {self.token:016x}",
-            timeout=self._seconds_left(),
-            sync_op=True,
-        )
-        return [json.loads(part.tobytes()) for part in work.result()]
+        name = f"{self._op_type} {self.token:016x}"
+        return gather_json(self._group, value, self._seconds_left(), name)
 
     def cannot_finish(self) -> bool:
         """Whether the time is up or a member has gone. The next round then says which."""

@@ -31,12 +31,14 @@ class Purpose(enum.IntEnum):
     RENDEZVOUS = 1
     LISTENER = 2
     LINK = 3
+    DOCTOR = 4
 
 
-_WHAT_IS_THERE = {
+WHAT_IS_THERE = {
     Purpose.RENDEZVOUS: "rank 0 of an init(address=...)",
     Purpose.LISTENER: "a listen(), which is for connect()",
     Purpose.LINK: "a rank's port for its own job",
+    Purpose.DOCTOR: "an aiocoll doctor --listen",
 }
 
 
@@ -46,6 +48,8 @@ class RefusedError(CommunicationError):
 
 class StrangerError(OSError):
     """Something else is at the other end."""
+
+    purpose: Purpose | None = None  # If it is aiocoll, after all.
 
 
 def find_secret(given: Any) -> bytes:
@@ -96,7 +100,9 @@ def _check_greeting(greeting: bytes, purpose: Purpose) -> None:
             f"{PROTOCOL_VERSION}. Install the same aiocoll on both"
         )
     if theirs != purpose:
-        raise StrangerError(f"it is {_WHAT_IS_THERE.get(theirs, 'something else')}")
+        error = StrangerError(f"it is {WHAT_IS_THERE.get(theirs, 'something else')}")
+        error.purpose = Purpose(theirs) if theirs in WHAT_IS_THERE else None
+        raise error
 
 
 def _check_proof(proof: bytes, expected: bytes) -> None:

@@ -65,7 +65,6 @@ class Server(Store):
                 line.read()
         for connection in self._door.take() if self._door.fileno() in ready else ():
             self._strangers.append(Line(connection))
-            self.address = self.address or addresses.own_end(connection)
         for rank in list(self._clients):
             self._hear(rank)
         for line in [line for line in self._strangers if line.received or line.ended]:
@@ -83,6 +82,7 @@ class Server(Store):
         else:
             self._clients[rank] = line
             self._left.discard(rank)
+            self.address = self.address or addresses.own_end(line.socket)
             for item in [(_ADMITTED, True), *self._published.items()]:
                 line.send(item)
             return self._hear(rank)

@@ -25,7 +25,9 @@ _logger = logging.getLogger("aiocoll")
 
 
 class History:
-    def __init__(self, world_id: str, rank: int, size: int, *, one_host: bool) -> None:
+    def __init__(
+        self, world_id: str, rank: int, size: int, *, one_host: bool, **links: Any
+    ) -> None:
         self.descriptor = -1  # If there is no room for the file, the job does without it.
         self._slots: dict[int, int] = {}
         self._free_slots: list[int] = []
@@ -44,6 +46,7 @@ class History:
             "pid": os.getpid(),
             "program": os.path.basename(sys.argv[0] if sys.argv else "")[:_LONGEST_TEXT],
             "one_host": one_host,  # Then a rank that cannot be found is gone.
+            **links,
         }
         self._write(RING_BYTES, RANK_BYTES, description)
 

@@ -57,6 +57,12 @@ class Network:
         return self.hosts[: self.rank].count(self.hosts[self.rank])
 
     @property
+    def transports(self) -> list[str]:
+        """The packages that this rank's links come from."""
+        modules = {type(link).__module__ for link in self.routes if link is not None}
+        return sorted(each.removeprefix(f"{_ENTRY_POINTS}.").split(".")[0] for each in modules)
+
+    @property
     def hosts_for_plans(self) -> Sequence[int]:
         if not self.tuning.placement:
             return self.hosts

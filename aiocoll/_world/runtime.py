@@ -77,8 +77,9 @@ class Runtime:
         for process in network.processes:
             left_behind.pop(process, None)
         identity = network.world_id, network.rank, len(network.routes)
-        self._trace = Trace.if_asked_for(*identity)
-        self._history = history.History(*identity, one_host=not network.may_span_hosts)
+        links = {"transports": network.transports, "address": network.address}
+        self._trace = Trace.if_asked_for(*identity, **links)
+        self._history = history.History(*identity, one_host=not network.may_span_hosts, **links)
         try:
             self.engine = Engine(
                 network,

@@ -30,7 +30,7 @@ fork.in_child(_without_world.clear)
 
 
 class Trace:
-    def __init__(self, directory: Path, world_id: str, rank: int, size: int) -> None:
+    def __init__(self, directory: Path, world_id: str, rank: int, size: int, **links: Any) -> None:
         directory.mkdir(parents=True, exist_ok=True)
         self._path = directory / f"{world_id}-rank{rank}{SUFFIX}"
         self._path.touch()
@@ -40,21 +40,21 @@ class Trace:
         description = {"format_version": FORMAT_VERSION, "world": world_id, "rank": rank}
         description |= {"size": size, "host": socket.gethostname(), "pid": os.getpid()}
         description["program"] = os.path.basename(sys.argv[0] if sys.argv else "")
-        self._lines = [json.dumps(description)]
+        self._lines = [json.dumps(description | links)]
         self.flush()
 
     @classmethod
-    def if_asked_for(cls, world_id: str, rank: int, size: int) -> Self | None:
-        if (trace := cls._from_environment(world_id, rank, size)) is not None:
+    def if_asked_for(cls, world_id: str, rank: int, size: int, **links: Any) -> Self | None:
+        if (trace := cls._from_environment(world_id, rank, size, **links)) is not None:
             _of_open_worlds.append(trace)
         return trace
 
     @classmethod
-    def _from_environment(cls, world_id: str, rank: int, size: int) -> Self | None:
+    def _from_environment(cls, world_id: str, rank: int, size: int, **links: Any) -> Self | None:
         if not (directory := os.environ.get("AIOCOLL_TRACE")):
             return None
         try:
-            return cls(Path(directory).absolute(), world_id, rank, size)
+            return cls(Path(directory).absolute(), world_id, rank, size, **links)
         except OSError as error:
             message = f"AIOCOLL_TRACE: cannot write in {directory!r}: {error.strerror}"
             raise ValueError(message) from None

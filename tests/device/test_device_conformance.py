@@ -13,6 +13,7 @@ CROWDS = ("test_names_match", "test_a_backlog")
 OPTIONS = {
     "nccl": {"transport": "nccl"},
     "unchecked": {"transport": "nccl", "check": False},
+    "nccl-beside-tcp": {"transport": "auto"},  # Its id and its order then travel over TCP.
     "staged": {"transport": "shm"},
 }
 
@@ -21,6 +22,8 @@ def pytest_generate_tests(metafunc):
     name, modes = metafunc.function.__name__, ["nccl"]
     if name.startswith(UNCHECKED):
         modes.append("unchecked")
+    if name in ("test_reductions", "test_moves"):
+        modes.append("nccl-beside-tcp")
     if "place" in metafunc.fixturenames and not name.startswith(CROWDS):
         modes.append("staged")
     metafunc.parametrize("world_options", modes, indirect=True)
@@ -32,7 +35,9 @@ def place(cupy):
 
 
 @pytest.fixture
-def world_options(request, cupy):
+def world_options(request, cupy, monkeypatch):
+    if request.param == "nccl-beside-tcp":
+        monkeypatch.setenv("_AIOCOLL_TUNING", "ranks_per_host=1")
     return OPTIONS[request.param]
 
 

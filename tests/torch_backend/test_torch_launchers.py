@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-import aiocoll
 from aiocoll._world import launchers
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
@@ -57,9 +56,7 @@ def test_torchrun_is_the_innermost_launcher_and_its_jobs_are_told_apart(monkeypa
     assert (first.name, first.rank, first.size) == ("torchrun", 1, 2)
     others = detect(MASTER_PORT="29501"), detect(TORCHELASTIC_RESTART_COUNT="1")
     assert len({first.job, *(other.job for other in others)}) == 3
-    detect(LOCAL_WORLD_SIZE="1")
-    with pytest.raises(aiocoll.CommunicationError, match=r"several nodes.*mpirun or srun"):
-        aiocoll.init()
+    assert detect(LOCAL_WORLD_SIZE="1").job is None
 
 
 def test_aiocoll_run_hides_a_torchrun_that_started_it_and_torch_stays_unimported(job):

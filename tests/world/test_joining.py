@@ -129,15 +129,17 @@ def test_time_for_which_the_job_was_stopped_does_not_count(job):
     assert job(RANK + source).returncode == 0
 
 
-@pytest.mark.parametrize("transport", ["auto", "shm"])
-def test_ranks_that_differ_only_in_host_name_are_told_so(job, transport):
-    source = f"""
+def test_ranks_that_differ_only_in_host_name_use_tcp_or_are_told_so(job):
+    source = """
         import socket
-        socket.gethostname = lambda: f"box{{rank}}"
-        aiocoll.init({transport!r})
+        socket.gethostname = lambda: f"box{rank}"
+        with aiocoll.init() as world:
+            print(world._runtime.network.address, world.all_reduce(1).result())
+        aiocoll.init("shm")
     """
-    errors = job(RANK + source).stderr
-    assert "differ only in host name, 'box0' and 'box1'" in errors and '"auto"' not in errors
+    finished = job(RANK + source, AIOCOLL_GRACE="20")
+    assert finished.stdout == "127.0.0.1 2\n" * 2
+    assert "differ only in host name, 'box0' and 'box1'" in finished.stderr
 
 
 @pytest.mark.parametrize(

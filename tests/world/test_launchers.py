@@ -81,12 +81,10 @@ def test_a_rank_that_cannot_be_is_an_error(given, text):
         given(text)
 
 
-@pytest.mark.parametrize(
-    "text", ["MASTER_ADDR=192.0.2.77 MASTER_PORT=29500", f"{MASTER} LOCAL_WORLD_SIZE=1"]
-)
-def test_rank_and_world_size_across_hosts_are_an_error(given, text):
+@pytest.mark.parametrize("text", ["MASTER_ADDR=192.0.2.77", "LOCAL_WORLD_SIZE=1"])
+def test_rank_and_world_size_across_hosts_need_the_masters_address_and_port(given, text):
     given(f"RANK=1 WORLD_SIZE=2 {text}")
-    with pytest.raises(aiocoll.CommunicationError, match=r"WORLD_SIZE=2.*several nodes.*mpirun"):
+    with pytest.raises(aiocoll.CommunicationError, match=r"WORLD_SIZE=2.*several hosts.*_PORT"):
         aiocoll.init(timeout=5)
 
 

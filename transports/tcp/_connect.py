@@ -32,10 +32,10 @@ def _find_address(bootstrap: Rendezvous) -> str | None:
     """Collective. Never what the host's name resolves to, which is often a loopback address."""
     network = processes.network_of(processes.host_identity())
     told = together(
-        bootstrap, lambda: [_chosen_address() or bootstrap.address, network], "its set-up"
+        bootstrap, lambda: (_chosen_address() or bootstrap.address, network), "its set-up"
     )
     if (own := told[bootstrap.rank][0]) is not None:
-        return str(own)
+        return own
     if known := [ip for ip, _ in told if ip is not None and not addresses.is_loopback(ip)]:
         return next(filter(None, map(addresses.toward, known)), None)
     return "127.0.0.1" if all(other == network for _, other in told) else addresses.likeliest()

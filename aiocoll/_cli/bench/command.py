@@ -66,7 +66,7 @@ def add_parser(subparsers: Subparsers) -> None:
         help="in bytes; K, M and G are powers of 1024 (default: %(default)s)",
     )
     add("--dtype", choices=_DTYPES, default="float32", metavar="DTYPE", help=choice)
-    add("--transport", default="auto", help="shm, mpi or one of your own (default: %(default)s)")
+    add("--transport", default="auto", help="shm, tcp, mpi or your own (default: %(default)s)")
     add("--compare", action="store_true", help="measure mpi4py's blocking call too")
     add(
         "--turns",
@@ -308,7 +308,10 @@ def _run_as_rank(arguments: argparse.Namespace, comm: Intracomm | None) -> int:
     async def main(world: aiocoll.ProcessGroup) -> int:
         nonlocal has_joined
         has_joined = True
-        setup = report.Setup(arguments.op, arguments.dtype, world.size, arguments.transport, None)
+        transport = arguments.transport
+        if transport == "auto" and "tcp" in (used := world._runtime.network.transports):
+            transport = " and ".join(used)  # No launcher of MPI's gives this away.
+        setup = report.Setup(arguments.op, arguments.dtype, world.size, transport, None)
         operation, dtype = OPERATIONS[arguments.op], np.dtype(arguments.dtype)
         team = AiocollTeam(world)
         contenders: list[Contender] = [functools.partial(operation.aiocoll_loop, world)]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from aiocoll._cli.arguments import Subparsers, own_launcher, seconds
-from aiocoll._cli.doctor import mpi
+from aiocoll._cli.doctor import addresses, mpi
 from aiocoll._cli.doctor.probes import PYTHON, Result, probe
 from aiocoll._cli.doctor.report import Report, ranges
 from aiocoll._cli.text import counted
@@ -29,8 +29,9 @@ _FIXES = {
     AIOCOLL_RUN: "check the limits of ulimit -a and the free memory, or allow more with --timeout",
     SRUN: "give srun the --mpi= option that your MPI speaks, such as pmix for Open MPI or pmi2 for "
     "MPICH; srun --mpi=list shows the choices",
-    TORCHRUN: "keep torchrun to one node, or use mpirun or srun",
-    BY_VARIABLES: "run this on every rank, all on one host; or unset WORLD_SIZE if there is no job",
+    TORCHRUN: f"run this on every node. Between nodes, {addresses.ADVICE}",
+    BY_VARIABLES: "run this on every rank, or unset WORLD_SIZE if there is no job. Between hosts, "
+    + addresses.ADVICE,
 }
 _MEND_MPI = "mend MPI until its launcher can run python -m mpi4py.bench helloworld"
 _GET_CUPY = "pip install 'aiocoll[cuda12]' or 'aiocoll[cuda13]', whichever fits the driver"
@@ -51,6 +52,17 @@ def add_parser(subparsers: Subparsers) -> None:
         metavar="SECONDS",
         help="how long each check may take (default: %(default)g)",
     )
+    ends = parser.add_mutually_exclusive_group()
+    ends.add_argument(
+        "--address",
+        metavar="HOST:PORT",
+        help="only test whether this host reaches that address, and has the same AIOCOLL_SECRET",
+    )
+    ends.add_argument(
+        "--listen",
+        metavar="HOST:PORT",
+        help="only answer one --address from another host, within the timeout",
+    )
     parser.set_defaults(execute=execute)
 
 
@@ -67,7 +79,8 @@ def execute(arguments: argparse.Namespace) -> int:
     timeout, launcher = arguments.timeout, own_launcher()
     if not 0 < timeout <= _LONGEST_TIMEOUT:
         raise CommandError(f"--timeout must be above 0, and at most {_LONGEST_TIMEOUT:g}")
-    if launcher is not None and launcher.rank != 0:
+    is_for_address = (arguments.address, arguments.listen) != (None, None)
+    if launcher is not None and launcher.rank != 0 and not is_for_address:
         if launcher.job is None:  # In step with rank 0, since an abort in MPI_Init may end it.
             probe("library", timeout)
         probe("job", timeout * _PROBES_OF_RANK_0)
@@ -81,6 +94,10 @@ def execute(arguments: argparse.Namespace) -> int:
             f"an AIOCOLL_ variable keeps every job from starting\n{mistake}",
             "correct it, or unset it",
         )
+    elif arguments.address is not None:
+        addresses.examine(report, arguments.address, timeout)
+    elif arguments.listen is not None:
+        addresses.answer(report, arguments.listen, timeout)
     elif launcher is None:
         _examine_host(report, timeout)
     else:
@@ -110,11 +127,12 @@ def _examine_host(report: Report, timeout: float) -> None:
 
     chosen = os.environ.get("AIOCOLL_TRANSPORT") or "auto"
     if chosen == "auto":
-        between = "none" if library is None else "mpi"
+        between = "tcp" if library is None else "mpi or tcp"
         devices = ", nccl for device arrays" if has_nccl else ""
         report.fact("transport", f"shm within a host, {between} between hosts{devices}")
     else:
         report.fact("transport", f"{chosen}, because AIOCOLL_TRANSPORT is set")
+    addresses.list_interfaces(report)
     if chosen != "mpi":
         _judge(report, AIOCOLL_RUN, probe("job", timeout, [*PYTHON, "aiocoll", "run", "-n2", "-m"]))
     if library is not None and mpirun is not None:
@@ -150,6 +168,10 @@ def _examine_job(report: Report, launcher: Launcher, timeout: float) -> None:
         _examine_binding(report, ranks)
         hosts = counted(len({rank["host"] for rank in ranks}), "host")
         report.fact("transport", f"{_transports(ranks)}, on {hosts}")
+        if ips := list(dict.fromkeys(filter(None, (rank["address"] for rank in ranks)))):
+            report.fact(
+                "addresses", ", ".join(ips[:_RANKS_SHOWN] + ["..."] * (len(ips) > _RANKS_SHOWN))
+            )
     _judge(report, launcher.name, job, is_explained=is_explained)
 
 

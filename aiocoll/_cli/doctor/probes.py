@@ -151,12 +151,6 @@ def _look_at_cuda() -> None:
         _tell(no_gpu=str(error))
 
 
-def _transports_of(world: aiocoll.ProcessGroup) -> list[str]:
-    """The packages that this rank's links come from."""
-    routes = {type(link) for link in world._runtime.network.routes if link is not None}
-    return [kind.__module__.removeprefix("aiocoll.transports.").split(".")[0] for kind in routes]
-
-
 def _reduce_in_job() -> None:
     """It exits normally whatever happens, or mpirun would end the doctor before its report."""
     try:
@@ -179,7 +173,8 @@ def _reduce_in_job() -> None:
                 "correct": correct,
                 "host": socket.gethostname(),
                 "cores": sorted(os.sched_getaffinity(0)),
-                "transports": _transports_of(world),
+                "transports": world._runtime.network.transports,
+                "address": world._runtime.network.address,
             }
             ranks = world.gather_object(own, 0).result()
         except aiocoll.CommunicationError as error:

@@ -92,6 +92,8 @@ class Rank:
     state: State
     pid: int | None = None
     program: str = ""
+    transports: list[str] = field(default_factory=list)
+    address: str | None = None  # At which its peers reach it over TCP.
     groups: dict[int, Membership] = field(default_factory=dict)  # By context.
     unfinished: list[Operation] = field(default_factory=list)  # Both oldest first.
     finished: list[Operation] = field(default_factory=list)
@@ -181,6 +183,8 @@ def _read_history(descriptor: int, pid: int) -> _Found | None:
     rank = Rank(number, State.SLEEPING if is_own else State.GONE)
     rank.pid = pid if is_own else int(description["pid"])
     rank.program = plain(str(description["program"]))
+    rank.transports = [plain(str(name)) for name in description.get("transports", [])]
+    rank.address = plain(str(address)) if (address := description.get("address")) else None
     first, second = (os.pread(descriptor, history.RING_BYTES, 0) for _ in range(2))
     for operation in decode_ring(first, second, time.monotonic_ns()):
         (rank.finished if operation.stage == Stage.FINISHED else rank.unfinished).append(operation)

@@ -54,7 +54,8 @@ def _last(operations: list[Operation], count: int) -> list[Operation]:
 
 
 def _rank_lines(rank: Rank, waits: list[Wait], recent: int) -> Iterator[str]:
-    yield f"  rank {rank.rank}, pid {rank.pid}: {rank.state}"
+    where = "" if rank.address is None else f", tcp at {rank.address}"
+    yield f"  rank {rank.rank}, pid {rank.pid}{where}: {rank.state}"
     for wait in waits[:_WAITS_SHOWN]:
         what = _describe(rank, wait.operation)
         since = f"{_at(wait.operation)} for {duration(wait.operation.age)}"
@@ -119,6 +120,8 @@ def job_document(job: Job, findings: Findings, recent: int) -> dict[str, Any]:
             "rank": rank.rank,
             "pid": rank.pid,
             "program": rank.program or None,
+            "transports": rank.transports,
+            "address": rank.address,
             "state": rank.state,
             "overflowing": rank.is_overflowing,
             "waiting": [

@@ -102,7 +102,9 @@ def _trace_events(worlds: list[World], origins: list[int]) -> Iterator[dict[str,
             pid = next(pids)
             yield _label("process_name", pid, pid, name=f"{job}rank {timeline.rank}")
             yield _label("process_sort_index", pid, pid, sort_index=pid)
-            yield _label("process_labels", pid, pid, labels=f"{timeline.host} pid {timeline.pid}")
+            links = f", over {' and '.join(timeline.transports)}" * bool(timeline.transports)
+            labels = f"{timeline.host} pid {timeline.pid}{links}"
+            yield _label("process_labels", pid, pid, labels=labels)
             yield from _operations(timeline, origin, pid, tids)
             yield from _steps(timeline, origin, pid, tids)
 

@@ -51,6 +51,7 @@ class Timeline:
     host: str
     pid: int
     program: str
+    transports: list[str]  # Empty in older files.
     events: list[Event] = field(default_factory=list)  # In order of starting.
     steps: list[Step] = field(default_factory=list)  # Likewise.
 
@@ -132,7 +133,8 @@ def _parse_description(line: bytes, path: Path) -> tuple[World, Timeline]:
     if (rank := _number(fields["rank"])) >= world.size:
         raise ValueError(rank)
     host, program = _text(fields["host"]), _text(fields["program"])
-    return world, Timeline(rank, host, _number(fields["pid"]), program)
+    transports = [_text(name) for name in fields.get("transports", [])]
+    return world, Timeline(rank, host, _number(fields["pid"]), program, transports)
 
 
 def _read_file(
