@@ -97,20 +97,26 @@ typedef struct {
     bool is_cold; /* in another core's cache, or in none, and not soon read from this one */
 } Place;
 
+/* The part of a chunk that lies in one array on each side. */
+typedef struct {
+    const View *source, *target;
+    int64_t source_offset, target_offset, bytes;
+    Element element;
+    Reduction reduction;
+} Slice;
+
 /* Makes the result once, in place where it can be, and copies it to the other outputs. */
-static void compute(Engine *engine, const Chunk *chunk)
+static void compute_slice(Engine *engine, const Chunk *chunk, const Slice *slice)
 {
-    Op *op = chunk->op;
     const StepState *state = chunk->state;
-    const View *source = local_view(chunk, state->source);
-    const View *target = local_view(chunk, state->target);
-    int64_t bytes = chunk->bytes;
+    const View *source = slice->source, *target = slice->target;
+    int64_t bytes = slice->bytes;
     bool only_copies = chunk->input_count == 1 && chunk->step->terms == 1;
     char *partial = NULL;
     Place places[chunk->port_count];
     int count = 0;
     if (target && !target->scattered)
-        places[count++] = (Place){address_at(chunk, state->target), chunk->run->exceeds_cache};
+        places[count++] = (Place){target->data + slice->target_offset, chunk->run->exceeds_cache};
     for (int i = chunk->input_count; i < chunk->port_count; i++) {
         const PortState *stream = &chunk->streams[i];
         if (chunk->ports[i].peer == LOCAL || stream->flags & CHUNK_LENT)
@@ -125,11 +131,10 @@ static void compute(Engine *engine, const Chunk *chunk)
     if (target && target->scattered && !count && !only_copies)
         places[count++] = (Place){engine->scratch[1], false};
 
-    Fold fold = {op->element, op->reduction, chunk->step->terms, engine->inputs_partial};
+    Fold fold = {slice->element, slice->reduction, chunk->step->terms, engine->inputs_partial};
     if (source) {
         char *scratch = only_copies && count ? places[0].address : engine->scratch[0];
-        engine->inputs[state->source] =
-            readable(source, offset_at(chunk, state->source), bytes, scratch);
+        engine->inputs[state->source] = readable(source, slice->source_offset, bytes, scratch);
     }
 
     const char *result = engine->inputs[0];
@@ -151,7 +156,49 @@ static void compute(Engine *engine, const Chunk *chunk)
         if (place->address != result)
             (place->is_cold ? copy_past_cache : copy_bytes)(place->address, result, bytes);
     if (target && target->scattered)
-        view_write(target, offset_at(chunk, state->target), bytes, result);
+        view_write(target, slice->target_offset, bytes, result);
+}
+
+/* Gives the array that holds the slice's start at this local port, and ends the slice with it. */
+static inline const View *narrow(const Chunk *chunk, int port, int64_t done, Slice *slice,
+                                 int64_t *offset)
+{
+    const View *view = local_view(chunk, port);
+    if (view)
+        *offset = offset_at(chunk, port) + done;
+    if (!view || !view->segments)
+        return view;
+    const View *segment = view_segment_at(view, offset);
+    slice->bytes = smaller(slice->bytes, segment->bytes - *offset);
+    if (view->is_mixed) {
+        slice->element = segment->element;
+        slice->reduction = segment->reduction;
+    }
+    return segment;
+}
+
+/* Slice by slice, so that arrays that are joined need no copy to bring them together. */
+static void compute(Engine *engine, const Chunk *chunk)
+{
+    const Op *op = chunk->op;
+    for (int64_t done = 0;;) {
+        Slice slice = {.bytes = chunk->bytes - done, op->element, op->reduction};
+        slice.source = narrow(chunk, chunk->state->source, done, &slice, &slice.source_offset);
+        slice.target = narrow(chunk, chunk->state->target, done, &slice, &slice.target_offset);
+        compute_slice(engine, chunk, &slice);
+        if ((done += slice.bytes) == chunk->bytes)
+            return;
+        for (int i = 0; i < chunk->port_count; i++) {
+            if (chunk->ports[i].peer == LOCAL)
+                continue;
+            int64_t used = is_partial(chunk, i) ? partial_bytes(op->element, slice.bytes)
+                                                : slice.bytes;
+            if (i < chunk->input_count)
+                engine->inputs[i] += used;
+            else if (!chunk->streams[i].flags)
+                chunk->streams[i].room += used;
+        }
+    }
 }
 
 static void send_output(Engine *engine, const Chunk *chunk, int output)

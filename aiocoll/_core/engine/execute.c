@@ -4,8 +4,8 @@
 /* Where piece `part` of `parts` begins. Pieces are whole elements, and equal where they can be. */
 static int64_t piece_start(const View *view, int32_t part, int32_t parts)
 {
-    if (parts == 1 || view->bytes == 0)
-        return part * view->bytes;
+    if (part == 0 || part == parts || view->bytes == 0) /* a mixed view may end in narrower ones */
+        return part ? view->bytes : 0;
     int64_t count = view->bytes / view->itemsize;
     return (count / parts * part + count % parts * part / parts) * view->itemsize;
 }

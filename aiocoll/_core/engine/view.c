@@ -189,14 +189,26 @@ static void copy_strided(const View *view, int64_t offset, int64_t bytes, char *
     }
 }
 
-static void copy_segments(const View *view, int64_t offset, int64_t bytes, char *packed,
-                          bool into_view)
+static const View *find_segment(const View *view, int64_t offset)
 {
     const View *segment = view->segments;
     for (int count = view->segment_count; count > 1; count -= count / 2)
         if (segment[count / 2].start <= offset)
             segment += count / 2;
-    for (; bytes > 0; segment++) {
+    return segment;
+}
+
+const View *view_segment_at(const View *view, int64_t *offset)
+{
+    const View *segment = find_segment(view, *offset + view->skipped);
+    *offset += view->skipped - segment->start;
+    return segment;
+}
+
+static void copy_segments(const View *view, int64_t offset, int64_t bytes, char *packed,
+                          bool into_view)
+{
+    for (const View *segment = find_segment(view, offset); bytes > 0; segment++) {
         int64_t within = offset - segment->start, length = smaller(bytes, segment->bytes - within);
         if (into_view)
             view_write(segment, within, length, packed);

@@ -22,6 +22,8 @@ typedef struct View {
     bool unsized;               /* the engine allocates `data`, and view_free frees it */
     bool is_flattened; /* it has `axes` but no gaps, and is taken in the order of memory */
     bool is_window;             /* `axes` and `segments` belong to the whole */
+    bool is_mixed; /* each segment has its own `element` and `reduction`, in place of the op's */
+    uint8_t element, reduction;
 } View;
 
 void view_init(View *, char *data, int64_t itemsize, int axis_count, const intptr_t *shape,
@@ -33,6 +35,8 @@ void view_join(View *);
 View *view_append(View *, char *data, int64_t bytes);
 /* Some of the bytes of `whole`, which must outlive the window. */
 void view_init_window(View *, const View *whole, int64_t offset, int64_t bytes);
+/* The segment that holds byte `*offset`, which is then counted from that segment's start. */
+const View *view_segment_at(const View *, int64_t *offset);
 void view_free(View *);
 void view_copy_scattered(const View *, int64_t offset, int64_t bytes, char *packed, bool into_view);
 /* Gives an unsized view its memory. False if there is none. */
