@@ -167,6 +167,8 @@ typedef struct Op {
     const Promotion *promotion; /* NULL if that number is in an array, whose type is fixed */
     const char *name;
     int name_bytes;
+    const char *note; /* of a send: it describes the message to Python. Read only while submitted */
+    uint16_t note_bytes;
     const Site *site; /* read only while it is submitted */
     void *owner;
     struct Task *task; /* if its arrays are on a device; NULL once it is over */
@@ -178,6 +180,8 @@ typedef struct Op {
     uint64_t clock; /* logical time; the same on all members after the handshake */
     uint64_t found_dtype; /* of the message that a receive refused */
     int64_t found_bytes;
+    char *found_note; /* a copy of that message's note, or NULL. The binding frees it */
+    uint16_t found_note_bytes;
     uint64_t finish_order;
     bool was_matched;
     bool is_deadlocked; /* Python gives the error for its timeout */

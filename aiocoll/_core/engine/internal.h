@@ -13,7 +13,7 @@ typedef enum {
     FRAME_ACK,   /* clock, channel; digest: chunks read so far */
     FRAME_ORDER, /* clock; digest: a time for its launch */
     /* Messages. `aux` is the sender's number for the transfer. */
-    FRAME_RTS, /* key: tag; digest: dtype; clock: bytes; flags */
+    FRAME_RTS, /* key: tag; digest: dtype; clock: bytes; flags; channel: bytes of its note */
     FRAME_CTS, /* between devices also channel: communicator; clock: a time; flags */
     FRAME_GO,  /* channel: communicator; clock: the time of its launch */
     FRAME_PIECE,

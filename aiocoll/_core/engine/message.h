@@ -13,6 +13,8 @@ typedef struct Message {
     uint64_t key, dtype, order;
     int64_t bytes, received;
     bool accepted, complete;
+    uint16_t note_bytes;
+    char *note; /* unless it follows the payload in `frame` */
     int64_t credit; /* owed to the sender once it is matched or dropped */
     /* The payload is in the first of these that is set. */
     ReceivedFrame *frame;

@@ -51,7 +51,8 @@ Op *op_new(OpKind kind, Context *context, int64_t started, void **spare)
     op->element = ELEMENT_OPAQUE;
     op->reduction = REDUCE_SUM;
     op->view_count = op->op_type = op->name_bytes = op->turn = op->axis_order = 0;
-    op->scalar_type = 0;
+    op->scalar_type = op->note_bytes = op->found_note_bytes = 0;
+    op->found_note = NULL;
     op->has_own_deadline = op->is_deadlocked = false;
     op->promotion = NULL;
     op->owner = NULL;

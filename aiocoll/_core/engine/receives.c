@@ -38,6 +38,8 @@ void message_free(Engine *engine, Message *message)
     unexpected_remove(message);
     if (message->heap)
         free(message->heap);
+    if (message->note)
+        free(message->note);
     if (message->spill != NO_SPILL)
         spill_close(&message->spill);
     keep_spare(&engine->spare_message, message);
@@ -82,6 +84,16 @@ static bool restore_payload(Engine *engine, Message *message, const View *view)
     return is_whole;
 }
 
+static void copy_note(Op *op, const Message *message)
+{
+    const char *note = message->frame ? message->frame->payload + message->bytes : message->note;
+    free(op->found_note);
+    op->found_note_bytes = message->note_bytes;
+    op->found_note = message->note_bytes
+                         ? memcpy(allocate(message->note_bytes), note, message->note_bytes)
+                         : NULL;
+}
+
 /* Either way the op is no longer posted. False: it has failed, and the message is still free. */
 static bool match(Engine *engine, Op *op, Message *message)
 {
@@ -91,6 +103,7 @@ static bool match(Engine *engine, Op *op, Message *message)
     op->found_dtype = message->dtype;
     op->found_bytes = message->bytes;
     if (message->dtype != op->dtype || (!view->unsized && message->bytes != view->bytes)) {
+        copy_note(op, message);
         op_finish(engine, op, OUTCOME_MISMATCH, op->peer);
         return false;
     }
@@ -264,11 +277,15 @@ static void accept_rts(Engine *engine, ReceivedFrame *frame)
                          .is_offloaded = header->flags & MESSAGE_OFFLOADED,
                          .is_paired = header->flags & MESSAGE_PAIRED};
     list_init(&message->in_arrivals);
+    int64_t data_bytes = header->flags & MESSAGE_EAGER ? message->bytes : 0;
+    message->note_bytes = frame->bytes - data_bytes == header->channel ? header->channel : 0;
     if (header->flags & MESSAGE_EAGER) {
         message->frame = frame;
         message->complete = true;
-        message->credit = eager_cost(message->bytes);
+        message->credit = eager_cost(message->bytes + message->note_bytes);
     } else {
+        if (message->note_bytes)
+            message->note = memcpy(allocate(frame->bytes), frame->payload, frame->bytes);
         table_insert(&engine->arrivals, &message->by_id, frame->peer, header->aux);
         list_append(&context->arrivals, &message->in_arrivals);
         received_free(engine, frame);

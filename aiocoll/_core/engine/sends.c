@@ -17,6 +17,17 @@ static Header transfer_header(const Op *op, FrameKind kind)
     return (Header){.kind = kind, .aux = op->send.by_id.key, .context = op->context->node.key};
 }
 
+/* Its payload is `bytes` of the data, and then the note. */
+static void send_rts(Engine *engine, Op *op, const Header *rts, int64_t bytes)
+{
+    int rank = op->context->members[op->peer];
+    char *payload = frame_begin(engine, rank, bytes + op->note_bytes);
+    read_next(op, payload, bytes);
+    if (op->note_bytes)
+        memcpy(payload + bytes, op->note, op->note_bytes);
+    frame_end(engine, rank, rts, bytes + op->note_bytes);
+}
+
 void send_start(Engine *engine, Op *op)
 {
     if (presence_of(op->context, op->peer) != PRESENT) {
@@ -30,14 +41,14 @@ void send_start(Engine *engine, Op *op)
     op->send.spill = NO_SPILL;
 
     Header rts = {.kind = FRAME_RTS, .context = op->context->node.key, .key = op->key,
-                    .digest = op->dtype, .clock = bytes};
+                    .digest = op->dtype, .clock = bytes, .channel = op->note_bytes};
     if (op->task && op->task->route == ROUTE_MESSAGE)
         rts.flags = MESSAGE_OFFLOADED | (task_is_paired(op->task) ? MESSAGE_PAIRED : 0);
-    if (bytes <= engine->settings.eager_bytes && eager_cost(bytes) <= peer->credit && !op->task) {
-        peer->credit -= eager_cost(bytes);
-        rts.flags = MESSAGE_EAGER;
-        read_next(op, frame_begin(engine, rank, bytes), bytes);
-        frame_end(engine, rank, &rts, bytes);
+    int64_t cost = eager_cost(bytes + op->note_bytes);
+    if (bytes <= engine->settings.eager_bytes && cost <= peer->credit && !op->task) {
+        peer->credit -= cost;
+        rts.flags |= MESSAGE_EAGER;
+        send_rts(engine, op, &rts, bytes);
         op_matched(engine, op);
         op_finish(engine, op, OUTCOME_SUCCESS, ANY_RANK);
         return;
@@ -46,7 +57,7 @@ void send_start(Engine *engine, Op *op)
         rts.aux = ++engine->last_send_id;
     while (table_find(&engine->sends, 0, rts.aux));
     table_insert(&engine->sends, &op->send.by_id, 0, rts.aux);
-    frame_send(engine, rank, &rts);
+    send_rts(engine, op, &rts, 0);
 }
 
 static void end_send(Engine *engine, Op *op, Outcome outcome, int culprit)
