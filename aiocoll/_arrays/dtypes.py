@@ -18,7 +18,7 @@ _ARITHMETIC = (
 )
 _STAND_IN = "aiocoll:"
 _CODE_BYTES = 8
-_DEVICE_MARK, _UNIT_MARK = b"@~"
+_DEVICE_MARK, _UNIT_MARK, TREE_MARK = b"@~&"
 _ABBREVIATIONS = {"complex64": "c64", "complex128": "c128"}
 
 
@@ -62,6 +62,10 @@ def has_unit(code: int) -> bool:
     return code & 0xFF == _UNIT_MARK
 
 
+def is_tree(code: int) -> bool:
+    return code & 0xFF == TREE_MARK
+
+
 def device_code(dtype: Dtype, count: int, unit: str = "") -> int:
     """For a message on the device, whose RTS may have no size: a mark, the type in 16 bits
     and the count in 40."""
@@ -79,6 +83,8 @@ def count_from_code(code: int) -> int | None:
 def name_from_code(code: int) -> str | None:
     if count_from_code(code) is not None:
         return _ARITHMETIC[kind] if (kind := code >> 8 & 0xFFFF) < len(_ARITHMETIC) else None
+    if is_tree(code):
+        return "tree"
     text = code.to_bytes(_CODE_BYTES, "little").rstrip(b"\0")
     if text.startswith(b"#") or has_unit(code):
         return None

@@ -72,7 +72,9 @@ def reduce(values: Sequence[Any], op: str, count: int, rank: int) -> Any:
     exactly, ufunc = _FOLDS[op]
     if are_ints(values):
         total = functools.reduce(exactly, map(int, values[:count]))
-        return total / count if op == "avg" else total
+        if op == "avg":
+            return total / count
+        return bool(total) if all(type(value) is bool for value in values) else total
     terms = stack(values)[:count]
     with np.errstate(all="ignore"):
         # As the kernels do, sum 16-bit floats in float32.

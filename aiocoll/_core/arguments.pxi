@@ -101,6 +101,11 @@ cdef uint64_t hash_text(bytes text, uint64_t seed) noexcept:
     return mix(seed, len(text))
 
 
+cdef inline void set_note(Operation send, bytes note) noexcept:
+    if note is not None:
+        send.note, send.op.note, send.op.note_bytes = note, note, len(note)
+
+
 cdef int set_name(Operation operation, name) except -1:
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}")

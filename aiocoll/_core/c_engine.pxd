@@ -14,21 +14,32 @@ cdef extern from "engine.h" nogil:
     void *allocate_zeroed(size_t)
 
     ctypedef enum Element:
+        ELEMENT_UINT8
+        ELEMENT_FLOAT64
         ELEMENT_OPAQUE
         ELEMENT_KINDS
     ctypedef enum Reduction:
         REDUCE_SUM
         REDUCE_PROD
         REDUCE_AVG
+        REDUCE_BOR
         REDUCE_KINDS
     const char *kernels_select(const char *)
     bint reduction_defined(Element, Reduction)
+    bint is_half(Element)
+    ctypedef struct Fold:
+        Element element
+        Reduction reduction
+        int terms
+        const void *is_partial
+    void c_reduce "reduce"(const Fold *, const char **, int, int64_t, char *, char *)
 
     ctypedef struct View:
         char *data
         int64_t bytes, itemsize
         View *segments
-        bint scattered, unsized
+        bint scattered, unsized, is_mixed
+        int element, reduction
     void view_init(View *, char *, int64_t, int, const intptr_t *, const intptr_t *,
                    const uint32_t *)
     void view_init_dense(View *, char *, int64_t, int64_t)
@@ -74,6 +85,7 @@ cdef extern from "engine.h" nogil:
         STATE_LAUNCHED
     ctypedef enum Outcome:
         OUTCOME_SUCCESS
+        OUTCOME_MISMATCH
         OUTCOME_CLOSED
         OUTCOME_WITHDRAWN
 
@@ -112,6 +124,9 @@ cdef extern from "engine.h" nogil:
         Element element
         Reduction reduction
         const char *name
+        const char *note
+        char *found_note
+        int note_bytes, found_note_bytes
         void *owner
         void *task
         Outcome outcome

@@ -74,33 +74,39 @@ cdef inline void drop_claims(Operation operation) noexcept:
 
 
 cdef bint is_written_by(Operation writer, Descriptor array) except -1:
-    cdef Claim *claim = writer.claims if writer is not None else NULL
-    while claim:
-        if claim.writes and extents_may_overlap(&claim.extent, &array.extent):
-            if array.overlaps(describe(<object>claim.array)):
-                return True
-        claim = claim.next_of_owner
+    if writer is None or writer.claims == NULL:
+        return False
+    cdef Claim probe
+    cdef list rivals = []
+    probe.extent = array.extent
+    claims_search(written_memory, &probe, list_rival, <void *>rivals)
+    for index in range(0, len(rivals), 2):
+        if rivals[index] is writer and array.overlaps(describe(rivals[index + 1])):
+            return True
     return False
+
+
+cdef inline void set_view(View *view, Descriptor array) noexcept:
+    if array.is_dense and array.data_type.byte_order == NULL:
+        view_init_dense(view, array.data, wire_bytes(array), array.data_type.wire_bytes)
+    else:
+        view_init(view, array.data, array.data_type.wire_bytes, array.ndim, array.lengths,
+                  array.steps, array.data_type.byte_order)
 
 
 cdef int attach(Operation operation, View *view, Descriptor array, bint writes,
                 Operation writer) except -1:
     """Make the view, and claim the array. An input that `writer` would overwrite is copied."""
     cdef int index
-    cdef int64_t itemsize = array.data_type.wire_bytes
     if array.parts is not None:
-        view_init_segments(view, len(array.parts), itemsize)
+        view_init_segments(view, len(array.parts), array.data_type.wire_bytes)
         for index, part in enumerate(array.parts):
             attach(operation, &view.segments[index], part, writes, writer)
         view_join(view)
         return 0
     if writer is not None and is_written_by(writer, array):
         array = operation.keep(describe(array.to_numpy().copy()))
-    if array.is_dense and array.data_type.byte_order == NULL:
-        view_init_dense(view, array.data, wire_bytes(array), itemsize)
-    else:
-        view_init(view, array.data, itemsize, array.ndim, array.lengths, array.steps,
-                  array.data_type.byte_order)
+    set_view(view, array)
     return stake_claim(operation, array, &array.extent, writes)
 
 

@@ -123,6 +123,26 @@ cdef int describe_dense_call(Operation operation, uint64_t kind) except -1:
     return lower_dense(call, kind)
 
 
+cdef int describe_tree_call(Operation operation) except -1:
+    cdef DeviceCall call = operation.on_device
+    cdef Request request = operation.request
+    cdef Tree out = request.out_tree
+    call.source = request.tree.on_device
+    if out is not None:
+        call.target = out.on_device
+        claim_on_device(operation, call.target, True, None)
+    if call.source is not call.target:
+        claim_on_device(operation, call.source, False, operation)
+    if call.side.stages:
+        return call.defer()
+    call.task.signature = request.digest or 1
+    # What the hosts have of it moves only in a call that is matched.
+    call.task.kind = 0 if request.nbytes else call.task.signature
+    program = call.side.new_program(call.stream)
+    call.side.lower(call, program)
+    return call.load(program)
+
+
 cdef int describe_uneven_call(Operation operation) except -1:
     cdef Request request = operation.request
     for array in request.outputs or ():
@@ -138,7 +158,9 @@ cdef Work start_on_device(Operation operation, stream):
     cdef Group group = operation.group
     cdef Op *op = operation.op
     cdef bint is_checked = side_of(group).checks or operation.name is not None
-    if request.parts is None:
+    if request.tree is not None:
+        first = request.tree.on_device
+    elif request.parts is None:
         first = request.source if request.target is None else request.target
     else:
         first = ((request.outputs or []) + request.parts + [None])[0]
@@ -148,7 +170,9 @@ cdef Work start_on_device(Operation operation, stream):
     # All that the ranks agree on, but for the shape.
     cdef uint64_t kind = mix(mix(0, op.dtype), op.op_type * REDUCE_KINDS + <int>op.reduction)
     kind = mix(kind, operation.declared_peer) or 1
-    if request.parts is None:
+    if request.tree is not None:
+        describe_tree_call(operation)
+    elif request.parts is None:
         describe_dense_call(operation, kind)
     else:
         describe_uneven_call(operation)
@@ -187,15 +211,17 @@ cdef Work proceed_on_device(Future future, Operation first, Operation second):
 # Messages.
 
 cdef int describe_message(Operation operation, stream, Operation writer) except -1:
-    cdef Descriptor array = operation.subject
+    cdef Tree tree = operation.tree
+    cdef Descriptor array = operation.subject if tree is None else tree.on_device
     cdef DeviceCall call = new_device_call(operation, array, stream, ROUTE_MESSAGE)
     if operation.op.kind == OP_SEND:
         call.source = array
     else:
         call.target = array
     claim_on_device(operation, array, call.target is array, writer)
-    unit = array.data_type.unit
-    operation.op.dtype = device_code(array.dtype, array.size, "" if unit is None else unit.meaning)
+    if tree is None:
+        unit = "" if array.data_type.unit is None else array.data_type.unit.meaning
+        operation.op.dtype = device_code(array.dtype, array.size, unit)
     return refuse_capture(call)
 
 
@@ -296,7 +322,9 @@ cdef Operation carrier_for(Operation send):
     carrier.op.key, carrier.op.dtype, carrier.op.count = send.op.key, send.op.dtype, send.op.count
     carrier.op.peer = carrier.declared_peer = send.op.peer
     carrier.code, carrier.instruction = send.code, send.instruction
-    carrier.on_device, carrier.subject, call.operation = call, call.source, <void *>carrier
+    carrier.on_device, call.operation = call, <void *>carrier
+    carrier.subject = call.source if send.tree is None else send.subject
+    set_note(carrier, send.note)
     copier.side, copier.owner, copier.operation = call.side, call.owner, <void *>send
     copier.stream = copier.calc_stream = call.calc_stream
     copier.task.stream = copier.calc_handle = call.calc_handle

@@ -56,11 +56,13 @@ cdef class Group:
     cdef const Plan *plan_for(self, Request request) except NULL:
         # Between devices, a dense collective's data moves by other means, after a handshake.
         cdef int code = request.code
-        if request.on_device and TRAITS[code].data == DENSE and not side_of(self).stages:
+        cdef bint has_out = request.target is not None and request.target is not request.source
+        if request.tree is not None:
+            has_out = request.out_tree is not None and request.out_tree is not request.tree
+        elif request.on_device and TRAITS[code].data == DENSE and not side_of(self).stages:
             return self.plan_of(BARRIER, 0, False, SMALL)
         cdef int64_t *limits = self.size_limits[code]
         cdef int size = (request.nbytes > limits[0]) + (request.nbytes > limits[1])
-        cdef bint has_out = request.target is not None and request.target is not request.source
         return self.plan_of(code, max(request.root, 0), TRAITS[code].in_place and not has_out, size)
 
     cdef const Plan *plan_of(self, int code, int root, bint in_place, int size) except NULL:
@@ -157,6 +159,8 @@ cdef class Group:
                 request.received_count and request.outputs is None
             )
             return attach_parts(operation, request)
+        if request.tree is not None:
+            return attach_trees(operation, request)
         if type(request.subject) is Descriptor:
             array = <Descriptor>request.subject
             op.dtype, op.count = array.data_type.code, array.size
@@ -244,6 +248,8 @@ cdef class Group:
         if operation.is_over():
             operation.value = x if writes else None
             return False
+        if is_tree(x):
+            return load_tree_message(operation, x, receive)
         cdef int index = recent_index(SEND, x, None, None)
         if index >= 0 and may_write(receive, x):
             index = -1

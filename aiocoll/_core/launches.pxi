@@ -56,7 +56,10 @@ cdef object wait_for_launch(Future future, Operation first, Operation second, in
     take_launched(first, is_in_call)
     if second is not None:
         take_launched(second, is_in_call)
-    return future.take() if future.is_over() else first.value
+    if future.is_over():
+        return future.take()
+    # A tree's scalars have arrived before its launch.
+    return first.value if first.make_value is None else first.make_value()
 
 
 cdef inline bint is_failing(Operation operation) noexcept:

@@ -7,6 +7,7 @@ from typing import Any, Final, Generic, Self, TypeAlias, TypeVar, Unpack, final,
 
 from aiocoll._arrays import Descriptor
 from aiocoll._arrays.dtypes import Array, Dtype
+from aiocoll._arrays.trees import Node
 from aiocoll._core.call import Call
 from aiocoll._optypes import AnySource, CollectiveOptions, MessageOptions, OpType, ReduceOp
 
@@ -48,7 +49,15 @@ def unreceived(group: Group, source: int | None) -> list[tuple[int, int, int]]: 
 def future_of(work: Work[Any]) -> Future: ...
 
 @final
+class Tree:
+    leaf_count: Final[int]
+    on_device: Final[Descriptor | None]
+    def nodes(self) -> list[Node]: ...
+
+@final
 class Request:
+    tree: Final[Tree | None]
+    out_tree: Final[Tree | None]
     op_type: Final[OpType]
     reduce_op: Final[ReduceOp]
     parts: Final[list[Descriptor]]
@@ -89,6 +98,7 @@ class Future:
 @final
 class Operation(Future):
     group: Final[Any]
+    tree: Final[Tree | None]
     def call(self) -> Call: ...
     def warn_unawaited(self) -> None: ...
 

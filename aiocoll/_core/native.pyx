@@ -7,6 +7,7 @@ signal handlers unless it asks to, so Ctrl-C cannot leave its bookkeeping half d
 cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno
 from cpython.long cimport PyLong_AsLongAndOverflow
 from cpython.pycapsule cimport PyCapsule_GetPointer
@@ -15,8 +16,9 @@ from cpython.pythread cimport (
     PyThread_release_lock, PyThread_type_lock,
 )
 from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
+from cpython.unicode cimport PyUnicode_DATA, PyUnicode_GET_LENGTH, PyUnicode_KIND
 from libc.stdint cimport int64_t, intptr_t, uint32_t, uint64_t, uintptr_t
-from libc.stdlib cimport free
+from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy
 from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap,
@@ -32,6 +34,7 @@ import asyncio
 import collections
 import contextlib
 import contextvars
+import enum
 import functools
 import gc
 import operator
@@ -47,9 +50,9 @@ import weakref
 import numpy as np
 
 from aiocoll import _optypes, _settings
-from aiocoll._arrays import adapters, dtypes, notes, scalars, torch_tensors
+from aiocoll._arrays import adapters, dtypes, notes, scalars, torch_tensors, trees
 from aiocoll._arrays.parts import one_per_rank, require_alike
-from aiocoll._core.call import Call
+from aiocoll._core.call import ON_DEVICE, Call
 from aiocoll._errors import CommunicationError, OperationTimeout
 from aiocoll._optypes import ANY, MAX_NAME_BYTES, MAX_TAG, OP_TYPE_LIST, ReduceOp
 from aiocoll._os import fork
@@ -71,6 +74,8 @@ include "scalars.pxi"
 include "objects.pxi"
 include "uneven.pxi"
 include "claims.pxi"
+include "trees.pxi"
+include "tree_calls.pxi"
 include "reuse.pxi"
 include "future.pxi"
 include "operation.pxi"

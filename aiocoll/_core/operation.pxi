@@ -13,11 +13,12 @@ cdef class Operation(Future):
     cdef Request request
     cdef object input  # If the request does not keep it alive.
     cdef object subject  # The array that a description of the call shows, or that description.
+    cdef readonly Tree tree
     cdef object make_value
     cdef unsigned long maker  # The thread that is making the result, or 0.
     cdef object made  # A lock that is held until it stops, if another thread waits for that.
     cdef list kept, payloads
-    cdef bytes name
+    cdef bytes name, note
     cdef object code
     cdef int instruction, declared_peer
     cdef bint submitted, synchronous, explicitly_async, evaluated
@@ -46,6 +47,8 @@ cdef class Operation(Future):
             view_clear(&self.op.views[index])
         if self.op.uneven:
             free(self.op.uneven)
+        if self.op.found_note:
+            free(self.op.found_note)
         op_release(self.op, &spare_op)
 
     cdef object keep(self, thing):
@@ -393,7 +396,11 @@ cdef class Operation(Future):
         cdef int communicator = task_communicator(task) if task else -1
         cdef bint is_aborted = task and task_is_spoilt(task)
         op.was_behind = task_is_behind(task) if self.op.task else self.op.was_behind
+        cdef bint is_other_tree = self.tree is not None and op.outcome == OUTCOME_MISMATCH
         engine_unlock(engine.c)
+        misfit = describe_misfit(self) if has_misfit else ""
+        if is_other_tree and self.op.kind == OP_RECEIVE and dtypes.is_tree(op.found_dtype):
+            misfit = trees.misfit(self.tree.nodes(), self.found_note())
         return {
             "is_on_device": op.was_matched and task != NULL, "is_behind": op.was_behind,
             "communicator": communicator, "is_aborted": is_aborted,
@@ -401,8 +408,11 @@ cdef class Operation(Future):
             "was_matched": op.was_matched, "found_dtype": op.found_dtype,
             "found_bytes": op.found_bytes, "matched_at": op.matched_at,
             "finished_at": op.finished_at, "partner": None if op.peer == ANY_RANK else op.peer,
-            "misfit": describe_misfit(self) if has_misfit else "",
+            "misfit": misfit,
         }
+
+    cdef bytes found_note(self):
+        return self.op.found_note[: self.op.found_note_bytes] if self.op.found_note else b""
 
 
 use_free_list(Operation)

@@ -38,6 +38,9 @@ cdef class Request:
     cdef object op  # As it was passed.
     cdef Descriptor output  # `target`, if that was passed as `out`.
 
+    # One on a tree, which has neither `source` nor `target`. In place, `out_tree` is `tree`.
+    cdef readonly Tree tree, out_tree
+
     # An uneven one. A part is a descriptor or bytes, and has a note if `notes` is set.
     cdef readonly list parts, outputs
     cdef list notes
@@ -199,6 +202,8 @@ cdef Request request_for(Group group, int code, x, out, op, root):
         describe_uneven(group, request, x, out)
     elif code == SCATTER:
         describe_scatter(group, request, x, out)
+    elif is_tree(x) and code in (ALL_REDUCE, REDUCE, BROADCAST):
+        describe_tree(group, request, x, out, op)
     elif code != BARRIER:
         describe_dense(group, request, x, out, op)
     if TRAITS[code].data == DENSE and not request.on_device:

@@ -47,13 +47,27 @@ cdef cnp.ndarray box_scalar(Group group, Request request, x, bint in_place, bint
     if not is_free or cnp.PyArray_ITEMSIZE(box) > SCALAR_BYTES - VALUE_OFFSET:
         return box
     promotion.plan = group.plan_of(ALL_GATHER, 0, False, SMALL)
-    if is_long:
-        record = scalars.long_record(x)
-        memcpy(promotion.record, <const char *>record, SCALAR_BYTES)
-    else:
-        promotion.record[0], promotion.record[1] = box.descr.type, is_python
-        memcpy(promotion.record + VALUE_OFFSET, cnp.PyArray_DATA(box), cnp.PyArray_ITEMSIZE(box))
+    write_record(promotion.record, x, None if is_long else box)
     return box
+
+
+cdef inline int write_record(char *record, x, cnp.ndarray box) except -1:
+    """`box` holds `x`, or is None for an int that is no int64."""
+    if box is None:
+        long_record = scalars.long_record(x)
+        memcpy(record, <const char *>long_record, SCALAR_BYTES)
+    else:
+        record[0], record[1] = box.descr.type, not isinstance(x, NUMPY_SCALAR)
+        memcpy(record + VALUE_OFFSET, cnp.PyArray_DATA(box), cnp.PyArray_ITEMSIZE(box))
+    return 0
+
+
+cdef int check_promoted(values, Reduction reduction) except -1:
+    if not scalars.are_ints(values):
+        dtype = scalars.stack(values).dtype
+        if not is_defined(data_type_of(dtype), reduction):
+            raise dtypes.undefined_reduction(dtype, REDUCE_OPS[<int>reduction])
+    return 0
 
 
 cdef object promoted_result(Operation operation):
@@ -63,10 +77,7 @@ cdef object promoted_result(Operation operation):
         return scalars.stack(values)
     if request.code == BROADCAST:
         return values[request.root]
-    if not scalars.are_ints(values):
-        dtype = scalars.stack(values).dtype
-        if not is_defined(data_type_of(dtype), request.reduction):
-            raise dtypes.undefined_reduction(dtype, request.reduce_op)
+    check_promoted(values, request.reduction)
     rank = operation.group.rank
     taken = request.op_type.sources(rank, operation.group.size, request.root)
     return scalars.reduce(values, request.reduce_op, len(taken), rank) if taken else values[rank]

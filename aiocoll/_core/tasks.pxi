@@ -219,13 +219,18 @@ cdef class DeviceCall:
     def stage(self, uintptr_t x, uintptr_t out):
         """The host's part is to use these pinned copies of the arrays."""
         cdef Operation operation = self.live_operation()
+        self.staged_output = out or x
+        if self.request is not None and self.request.tree is not None:
+            stage_tree(operation.views, self.request.tree, <char *>x)
+            if out:
+                stage_tree(&operation.views[1], self.request.out_tree, <char *>out)
+            return
         cdef Descriptor model = self.target if self.source is None else self.source
         cdef int64_t itemsize = model.data_type.wire_bytes
         cdef int64_t nbytes = wire_bytes(model) if self.request is None else self.request.nbytes
         view_init_dense(operation.views, <char *>x, nbytes, itemsize)
         if out:
             view_init_dense(&operation.views[1], <char *>out, wire_bytes(self.target), itemsize)
-        self.staged_output = out or x
 
     def stage_parts(self, addresses):
         cdef Operation operation = self.live_operation()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aiocoll import _settings
+from aiocoll._arrays import trees
 from aiocoll._core.call import Call, Outcome, Presence
 from aiocoll._core.native import Operation, running_time
 from aiocoll._faults import error_text
@@ -18,6 +19,7 @@ from aiocoll._optypes import Kind
 
 _logger = logging.getLogger("aiocoll")
 _ANSWER_SECONDS = 1.0
+_SECONDS_PER_LEAF = 50e-6  # For the peers to describe their trees.
 _GOODBYE_SECONDS = 0.4
 _LOOK_INTERVAL = 0.005  # Departures do not wake this thread, so poll.
 _KEEP_EARLY_SECONDS = 60.0
@@ -66,9 +68,11 @@ class Diagnoses:
     def diagnose(self, operation: Operation, now: float) -> None:
         outcome = operation.call().outcome
         if outcome == Outcome.MISMATCH:
-            diagnosis = self._begin(operation, "call", now + _ANSWER_SECONDS)
+            outline = {} if operation.tree is None else trees.outline(operation.tree.nodes())
+            patience = _ANSWER_SECONDS + len(outline) * _SECONDS_PER_LEAF
+            diagnosis = self._begin(operation, "call", now + patience)
             call = diagnosis.call
-            text = [f"{call.text}  {call.site}", call.misfit]
+            text = [f"{call.text}  {call.site}", call.misfit, outline]
             diagnosis.answers[self._notices.rank] = text
             self._tell_members(diagnosis, says=text)
         elif outcome == Outcome.TIMEOUT:

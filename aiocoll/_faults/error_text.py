@@ -4,11 +4,11 @@ import json
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiocoll._arrays import Descriptor, dtypes
+from aiocoll._arrays import Descriptor, dtypes, trees
 from aiocoll._core.call import ON_DEVICE, Call, Outcome, Presence
 from aiocoll._core.native import MAX_OPERATIONS, running_time, unreceived
 from aiocoll._errors import (
@@ -108,19 +108,33 @@ def peer_failure(group: Members, call: Call) -> PeerFailedError:
     return error
 
 
-def disagreement(group: Members, call: Call, calls: Mapping[int, Sequence[str]]) -> MismatchError:
-    """`calls` has each rank's call, and how the parts that it was sent do not fit its `out`."""
-    ranks_by_call: dict[str, list[int]] = {}
-    for member in range(group.size):
-        ranks_by_call.setdefault(calls.get(member, ["(did not say)"])[0], []).append(member)
-    labels = {text: f"{name_ranks(ranks)}:" for text, ranks in ranks_by_call.items()}
+def _listing(texts: Mapping[int, str]) -> list[str]:
+    """A line for each of the texts that the ranks have."""
+    ranks_by_text: dict[str, list[int]] = {}
+    for member, text in sorted(texts.items()):
+        ranks_by_text.setdefault(text, []).append(member)
+    labels = {text: f"{name_ranks(ranks)}:" for text, ranks in ranks_by_text.items()}
     width = max(map(len, labels.values()))
+    return [f"  {label:{width}} {text}" for text, label in labels.items()]
+
+
+def _tree_difference(outlines: Mapping[int, Mapping[str, str]]) -> list[str]:
+    if (path := trees.first_difference([*map(outlines.__getitem__, sorted(outlines))])) is None:
+        return []
+    found = {member: outline.get(path, "nothing") for member, outline in outlines.items()}
+    return [f"The trees first differ at {path}:", *_listing(found)]
+
+
+def disagreement(group: Members, call: Call, calls: Mapping[int, Sequence[Any]]) -> MismatchError:
+    """`calls` has each rank's call, how the parts that it was sent do not fit its `out`, and the
+    outline of its tree."""
+    listing = _listing({m: calls.get(m, ["(did not say)"])[0] for m in range(group.size)})
     which = f"collective {call.key if call.name is None else repr(call.name)}"
     advice = "No array was changed."
-    misfits = [misfit for _, (_, misfit) in sorted(calls.items()) if misfit][:3]
+    misfits = [misfit for _, (_, misfit, _) in sorted(calls.items()) if misfit][:3]
+    misfits += _tree_difference({m: outline for m, (_, _, outline) in calls.items() if outline})
     if call.name is None and not misfits:
         advice += " If several tasks share this group, give each collective a name=."
-    listing = [f"  {label:{width}} {text}" for text, label in labels.items()]
     lines = [f"ranks disagree on {which} of {group._title}", *listing, *misfits, advice]
     return MismatchError("\n".join(lines))
 
@@ -130,6 +144,8 @@ def _misfit(group: Members, call: Call) -> MismatchError:
     message = f"{call.found_bytes} bytes of {name or 'another dtype'}"
     if call.found_dtype == dtypes.OBJECT_CODE:
         message = "an object, for recv_object"
+    elif dtypes.is_tree(call.found_dtype):
+        message = f"a tree{call.misfit}"
     elif dtypes.has_unit(call.found_dtype):
         message = f"{call.found_bytes} bytes with a unit. Their dtypes, units or sizes differ"
     elif (count := dtypes.count_from_code(call.found_dtype)) is not None:

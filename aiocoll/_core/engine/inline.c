@@ -70,6 +70,19 @@ void inline_write(const Op *op, char *to, int64_t bytes)
     }
 }
 
+static void reduce_by_segment(const View *model, const char **inputs, int count, char *result)
+{
+    for (int i = 0; i < model->segment_count; i++) {
+        const View *segment = &model->segments[i];
+        if (!segment->bytes)
+            continue;
+        reduce(&(Fold){segment->element, segment->reduction, count}, inputs, count, segment->bytes,
+               result + segment->start, NULL);
+        for (int input = 0; input < count; input++)
+            inputs[input] += segment->bytes;
+    }
+}
+
 static void finish_dense(Engine *engine, Op *op, const char **contributions)
 {
     const Inlining *inlining = &op->plan->inlining;
@@ -85,7 +98,10 @@ static void finish_dense(Engine *engine, Op *op, const char **contributions)
     const char **inputs = contributions + inlining->first;
     if (inlining->reduces) {
         char *result = output->scattered ? engine->scratch[1] : output->data;
-        reduce(&(Fold){op->element, op->reduction, count}, inputs, count, bytes, result, NULL);
+        if (output->is_mixed)
+            reduce_by_segment(output, inputs, count, result);
+        else
+            reduce(&(Fold){op->element, op->reduction, count}, inputs, count, bytes, result, NULL);
         view_write(output, 0, bytes, result);
     } else {
         for (int i = 0; i < count; i++)
