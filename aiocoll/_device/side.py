@@ -107,7 +107,7 @@ class DeviceSide(Side):
         return Program(self.gpu, self.gpu.for_any_thread(stream))
 
     def one_command(self, call: DeviceCall) -> tuple[Command, int] | None:
-        return lowering.one_command(call, self._size)
+        return lowering.one_command(call, call.source, self._size)
 
     def message_command(self) -> Command:
         return lowering.send(0, 0, 0)
@@ -116,7 +116,8 @@ class DeviceSide(Side):
         return lowering.must_copy_input(call, self._rank)
 
     def lower(self, call: DeviceCall, program: Program) -> None:
-        lowering.Lowering(program, self._rank, self._size).dense(call)
+        launch = lowering.Lowering(program, self._rank, self._size)
+        (launch.dense if call.request.tree is None else launch.tree)(call)
 
     def steps_for(self, call: DeviceCall) -> list[staging.Step]:
         """Each makes one launch's program, when that launch is due."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiocoll._arrays import Descriptor, dtypes
+from aiocoll._arrays import Descriptor, dtypes, trees
 from aiocoll._arrays.dtypes import Dtype
 from aiocoll._core.call import Command, CommandKind
 from aiocoll._core.native import DeviceCall
@@ -57,15 +57,15 @@ def _as_nccl(dtype: Dtype, op: str) -> tuple[int, int, int] | None:
     return NCCL_TYPES.index(name), NCCL_OPS.index(op), itemsize
 
 
-def one_command(call: DeviceCall, size: int) -> tuple[Command, int] | None:
+def one_command(call: DeviceCall, x: Descriptor | None, size: int) -> tuple[Command, int] | None:
     """If one call of NCCL does it all: that call, and the bytes of input for each of its count."""
     name = call.op_type.pattern
     if name in ("broadcast", "all_gather"):
         return Command(CommandKind[name.upper()], datatype=_BYTE, peer=call.peer), 1
     if name not in ("all_reduce", "reduce", "reduce_scatter"):
         return None
-    assert call.source is not None
-    if (spelled := _as_nccl(call.source.dtype, call.request.reduce_op.value)) is None:
+    assert x is not None
+    if (spelled := _as_nccl(x.dtype, call.request.reduce_op.value)) is None:
         return None
     datatype, op, itemsize = spelled
     command = Command(CommandKind[name.upper()], datatype=datatype, reduction=op, peer=call.peer)
@@ -106,28 +106,60 @@ class Lowering:
         self._program, self._rank, self._size = program, rank, size
         self._everyone = range(size)
 
-    def dense(self, call: DeviceCall) -> None:
-        program, name, source, target = self._program, call.op_type.name, call.source, call.target
+    def _spans(
+        self, call: DeviceCall, source: Descriptor | None, target: Descriptor | None, copy: bool
+    ) -> tuple[Span, Span]:
+        """Where NCCL reads the input, which is a `copy` if asked, and writes the output."""
+        program = self._program
         x = out = Span(0, 0)
         if source is not None:
-            is_read = name != "broadcast" or target is None
+            is_read = call.op_type.name != "broadcast" or target is None
             x = Span((program.packed if is_read else program.room_for)(source), source.nbytes)
         if target is not None:
             out = x if target is source else Span(program.room_for(target), target.nbytes)
-        if not (x.nbytes or out.nbytes):
-            return
-        if must_copy_input(call, self._rank):
+        if copy:
             original, x = x, Span(program.new(x.nbytes), x.nbytes)
             program.copy(x.pointer, *original)
-        if (found := one_command(call, self._size)) is not None:
+        return x, out
+
+    def _add_one_command(
+        self, call: DeviceCall, source: Descriptor | None, x: Span, out: Span
+    ) -> bool:
+        if (found := one_command(call, source, self._size)) is not None:
             ends = {"source": x.pointer, "target": out.pointer or x.pointer}
-            program.commands.append(found[0]._replace(count=x.nbytes // found[1], **ends))
-        elif name in ("gather", "scatter", "all_to_all"):
+            self._program.commands.append(found[0]._replace(count=x.nbytes // found[1], **ends))
+        return found is not None
+
+    def dense(self, call: DeviceCall) -> None:
+        source, target = call.source, call.target
+        x, out = self._spans(call, source, target, must_copy_input(call, self._rank))
+        if not (x.nbytes or out.nbytes):
+            return
+        if call.op_type.name in ("gather", "scatter", "all_to_all"):
             self._deal(call, x, out)
-        else:
-            self._reduce_by_pieces(call, x, out)
+        elif not self._add_one_command(call, source, x, out):
+            assert source is not None
+            self._reduce_by_pieces(call, source.dtype, x, out)
         if target is not None:
-            program.unpack(target, out.pointer)
+            self._program.unpack(target, out.pointer)
+
+    def tree(self, call: DeviceCall) -> None:
+        """One group of NCCL's calls. The reductions that NCCL lacks follow it."""
+        assert call.source is not None
+        sources = targets = trees.join_small(call.source)
+        if call.target is not None and call.target is not call.source:
+            targets = trees.join_small(call.target)
+        pieces = [
+            (source, *self._spans(call, source, call.target and target, call.overlaps))
+            for source, target in zip(sources, targets, strict=True)
+        ]
+        self._program.commands.append(Command(CommandKind.GROUP_START))
+        left = [piece for piece in pieces if not self._add_one_command(call, *piece)]
+        self._program.commands.append(Command(CommandKind.GROUP_END))
+        for source, x, out in left:
+            self._reduce_by_pieces(call, source.dtype, x, out)
+        for target, (_, _, out) in zip(targets if call.target else (), pieces, strict=False):
+            self._program.unpack(target, out.pointer)
 
     def uneven(
         self, sources: Mapping[int, Descriptor], targets: Mapping[int, Descriptor], copy: bool
@@ -169,10 +201,9 @@ class Lowering:
         else:
             self._exchange(self._pieces(x), self._pieces(out))
 
-    def _reduce_by_pieces(self, call: DeviceCall, x: Span, out: Span) -> None:
+    def _reduce_by_pieces(self, call: DeviceCall, dtype: Dtype, x: Span, out: Span) -> None:
         """Each rank gets one piece of every rank's input, folds those, and hands on the result."""
-        assert call.source is not None
-        dtype, program, name = call.source.dtype, self._program, call.op_type.name
+        program, name = self._program, call.op_type.name
         pieces = self._pieces(x, dtype.itemsize)
         table_bytes = self._size * pieces[self._rank].nbytes
         table = Span(program.new(table_bytes), table_bytes)
