@@ -9,34 +9,16 @@ import numpy as np
 from aiocoll import ProcessGroup, ReduceOp, Work
 from aiocoll._lowlevel import can_reduce, describe, is_tensor
 from aiocoll.parallel._arrays import HOST, Array, Place
-from aiocoll.parallel._together import Agreement, after_all, require_group
+from aiocoll.parallel._together import after_all, require_group
 
 
 @dataclass
 class _Bucket:
+    """Its gradients are reduced as one tree, where they lie."""
+
     place: Place
     gradients: list[Array] = field(default_factory=list)
     nbytes: int = 0
-    packed: Array | None = None
-
-    def pack(self) -> Array:
-        """The array to reduce."""
-        if len(self.gradients) == 1:
-            return self.gradients[0]
-        with self.place.entered():
-            self.packed = self.place.xp.concatenate(self.gradients, axis=None)
-        return self.packed
-
-    def unpack(self) -> None:
-        if self.packed is None:
-            return
-        place, start = self.place.for_any_thread(), 0
-        with place.entered():
-            for gradient in self.gradients:
-                part = self.packed[start : (start := start + gradient.size)]
-                gradient[...] = part if gradient.ndim == 1 else part.reshape(gradient.shape)
-            if place.stream is not None:
-                place.stream.synchronize()  # A finished Work has finished on the device too.
 
 
 class GradientBuckets:
@@ -70,9 +52,8 @@ class GradientBuckets:
 
     def _begin_step(self) -> None:
         self._filling: dict[object, _Bucket] = {}  # One for each dtype and stream.
-        self._started: list[_Bucket] = []
         self._works: list[Work[Any]] = []
-        self._shapes: list[object] = []  # With the unit, of one that has any.
+        self._added: dict[int, Array] = {}  # By id, since tied weights have one gradient.
 
     def add(self, grad: Array) -> None:
         """Add a gradient to this step. It never waits.
@@ -83,14 +64,15 @@ class GradientBuckets:
         Raises:
             TypeError, ValueError: It cannot be reduced in place. The step goes on without it.
         """
-        unit = None
+        if id(given := grad) in self._added:
+            return
         if is_tensor(grad) and not grad.is_cuda:
             grad = describe(grad, True).to_numpy()
         if (place := Place.of(grad, "a gradient")) is HOST:
-            unit = None if type(grad) is np.ndarray else describe(grad).unit
-            grad = np.asarray(grad)  # A subclass may have its own idea of being flattened.
             if not grad.flags.writeable:
                 raise ValueError("a gradient is reduced in place, and this one is read-only")
+            if type(grad) is not np.ndarray or not grad.flags.c_contiguous:
+                describe(grad, True)
         key = (grad.dtype.num, grad.dtype.names, place.gpu, getattr(place.stream, "ptr", 0))
         # Checked here, because a refused bucket would take other gradients with it.
         if (bucket := self._filling.get(key)) is None and not can_reduce(grad.dtype, self._op):
@@ -104,7 +86,7 @@ class GradientBuckets:
             bucket.nbytes += grad.nbytes
             if bucket.nbytes >= self._bucket_bytes:
                 self._start(self._filling.pop(key))
-        self._shapes.append(grad.shape if unit is None else (grad.shape, unit.meaning))
+        self._added[id(given)] = given
 
     def flush(self, *, sync_op: bool | None = None) -> Work[None]:
         """End the step. The next step's gradients may be added at once.
@@ -124,22 +106,15 @@ class GradientBuckets:
         try:
             for bucket in self._filling.values():
                 self._start(bucket)
-            # Buckets of one size may hold different gradients, which would be mixed up unnoticed.
-            shapes = Agreement(self._group, self._shapes, self._name)
-            buckets, works = self._started, self._works
+            # A rank that has more buckets meets this with one of them, and so all hear of it.
+            works = [*self._works, self._group.barrier(sync_op=False, name=self._name)]
         finally:
             self._begin_step()
-
-        def finish() -> None:
-            shapes.require("the shapes of this step's gradients", "Add them in one order on all.")
-            while buckets:
-                buckets.pop().unpack()
-
-        return after_all(self._group, [*works, shapes.work], finish, sync_op)
+        return after_all(self._group, works, works.clear, sync_op)
 
     def _start(self, bucket: _Bucket) -> None:
+        x = bucket.gradients if len(bucket.gradients) > 1 else bucket.gradients[0]
         work = self._group.all_reduce(
-            bucket.pack(), self._op, sync_op=False, name=self._name, stream=bucket.place.stream
+            x, self._op, sync_op=False, name=self._name, stream=bucket.place.stream
         )
         self._works.append(work)
-        self._started.append(bucket)

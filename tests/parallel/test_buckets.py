@@ -66,7 +66,16 @@ async def test_a_bucket_starts_as_it_fills_and_a_large_gradient_is_not_copied(wo
     buckets.add(large)
     assert reduced[2] is large
     await buckets.flush()
-    assert [x.size for x in reduced] == [100, 100, 100, 50]
+    assert [len(x) for x in reduced] == [10, 10, 100, 5]
+
+
+@pytest.mark.ranks(2)
+async def test_a_gradient_that_is_added_twice_is_reduced_once(world):
+    buckets, tied = GradientBuckets(world, op="sum", bucket_bytes=32), np.ones(3)
+    for gradient in tied, np.ones(3), tied, np.ones(3):
+        buckets.add(gradient)
+    await buckets.flush()
+    assert (tied == 2).all()
 
 
 async def test_nothing_of_a_step_is_kept(world):
@@ -104,7 +113,7 @@ async def test_named_buckets_share_a_group(world):
 @pytest.mark.parametrize(
     ("sizes", "text"),
     [
-        ([(2, 3), (3, 2)], "disagrees with rank . on the shapes"),
+        ([(2, 3), (3, 2)], r"first differ at x\[0\]"),
         ([(2, 3), (2, 4)], "ranks disagree"),
         ([(2, 3), ()], "ranks disagree"),
         ([(2, 3), (2, 3, 200, 200)], "ranks disagree"),
