@@ -42,8 +42,9 @@ void send_start(Engine *engine, Op *op)
 
     Header rts = {.kind = FRAME_RTS, .context = op->context->node.key, .key = op->key,
                     .digest = op->dtype, .clock = bytes, .channel = op->note_bytes};
+    rts.flags = (op->is_array ? MESSAGE_ARRAY : 0) | (op->is_own ? MESSAGE_OWN : 0);
     if (op->task && op->task->route == ROUTE_MESSAGE)
-        rts.flags = MESSAGE_OFFLOADED | (task_is_paired(op->task) ? MESSAGE_PAIRED : 0);
+        rts.flags |= MESSAGE_OFFLOADED | (task_is_paired(op->task) ? MESSAGE_PAIRED : 0);
     int64_t cost = eager_cost(bytes + op->note_bytes);
     if (bytes <= engine->settings.eager_bytes && cost <= peer->credit && !op->task) {
         peer->credit -= cost;
