@@ -1,8 +1,14 @@
-"""torch tensors to descriptors, and from NumPy, without a copy. It never imports torch unasked."""
+"""torch tensors to descriptors and pickles, and from NumPy, without a copy.
+
+It never imports torch unasked.
+"""
 
 import functools
 import importlib
+import pickle
 import sys
+import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +18,7 @@ from aiocoll._arrays.descriptor import ON_HOST, Descriptor, at_address, note_ten
 from aiocoll._arrays.dtypes import Array, Dtype
 
 _NOT_DENSE = "a sparse, nested or quantized tensor is not one array; make it dense"
+_CLONE_BELOW = 1024  # Bytes. Such a tensor should not keep a whole message alive.
 _SHARED_WITH_NUMPY = {
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     *("bool", "float16", "float32", "float64", "complex64", "complex128"),
@@ -81,3 +88,47 @@ def from_numpy(array: Array) -> Any:
         return torch.from_numpy(array)
     dtype = getattr(torch, dtypes.name_of(array.dtype))
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+
+
+def _rebuild(memory: Array, dtype: str, shape: Any, strides: Any, requires_grad: bool) -> Any:
+    torch = importlib.import_module("torch")
+    storage = torch.from_numpy(memory).untyped_storage()
+    if memory.nbytes < _CLONE_BELOW:
+        storage = storage.clone()
+    tensor = torch.empty(0, dtype=getattr(torch, dtype), device="cpu")
+    return tensor.set_(storage, 0, shape, strides).requires_grad_(requires_grad)
+
+
+def _is_only_elements(x: Any) -> bool:
+    torch = sys.modules["torch"]
+    return (
+        type(x) is getattr(torch, "Tensor", None)
+        and x.is_cpu
+        and x.layout is torch.strided
+        and not (x.is_nested or x.is_quantized or x.is_conj() or x.is_neg() or vars(x))
+        and bool(x.numel() and x.untyped_storage().nbytes())
+    )
+
+
+class Pickler(pickle.Pickler):
+    """Hands over the memory of a plain CPU tensor as a buffer. torch's own way copies it twice."""
+
+    def __init__(
+        self, write: Callable[[Any], object], on_buffer: Callable[[pickle.PickleBuffer], bool]
+    ) -> None:
+        super().__init__(types.SimpleNamespace(write=write), 5, buffer_callback=on_buffer)
+        self.memories: dict[tuple[int, int], Array] = {}  # So that tied tensors travel once.
+
+    def reducer_override(self, x: Any) -> Any:
+        if not _is_only_elements(x):
+            return NotImplemented
+        array = locate(x)
+        low, high = array.bounds
+        if high - low > array.nbytes:  # What lies in its gaps is not to be sent.
+            x = x.detach().contiguous().requires_grad_(x.requires_grad)
+            return self.reducer_override(x)
+        if (memory := self.memories.get((low, high))) is None:
+            span = at_address(low, [high - low], None, np.dtype(np.uint8), array.owner, None)
+            memory = self.memories[low, high] = span.to_numpy()
+        dtype = str(x.dtype).removeprefix("torch.")
+        return _rebuild, (memory, dtype, tuple(x.shape), x.stride(), x.requires_grad)

@@ -47,15 +47,25 @@ def keep_small_inside(list buffers, buffer):
 cdef class Pickler:
     """The arguments of `dumps`, which cost as much to make as a small pickle does."""
 
-    cdef list buffers
-    cdef object callback
+    cdef list buffers, pieces
+    cdef object callback, for_tensors
 
     def __init__(self):
         self.buffers = []
         self.callback = PyMethod_New(keep_small_inside, self.buffers)
 
     cdef inline bytes dumps(self, obj):
-        return dumps(obj, 5, buffer_callback=self.callback)
+        if "torch" not in loaded_modules:
+            return dumps(obj, 5, buffer_callback=self.callback)
+        if self.for_tensors is None:
+            self.pieces = []
+            self.for_tensors = torch_tensors.Pickler(self.pieces.append, self.callback)
+        self.for_tensors.dump(obj)
+        self.for_tensors.clear_memo()
+        self.for_tensors.memories.clear()
+        body = b"".join(self.pieces)
+        del self.pieces[:]
+        return body
 
 
 cdef Pickler spare_pickler = None
@@ -73,10 +83,9 @@ cdef object pack_object(Group group, obj):
     spare_pickler = None  # Pickling may run Python, which may get here again.
     cdef bytes body = pickler.dumps(obj)
     cdef list buffers = pickler.buffers, parts
-    if not buffers:
-        spare_pickler = pickler
-        if len(body) < COPY_BELOW:
-            return body + NO_BUFFERS
+    if not buffers and len(body) < COPY_BELOW:
+        spare_pickler = pickler  # Not after a large object, whose memo would stay to be cleared.
+        return body + NO_BUFFERS
     parts = []
     for raw in buffers:
         parts += [np.frombuffer(raw, BYTE), PADDING[: -raw.nbytes % ALIGNMENT]]
