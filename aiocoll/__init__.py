@@ -14,6 +14,7 @@ from aiocoll._errors import (
 
 if _typing.TYPE_CHECKING:
     from aiocoll import stream
+    from aiocoll._core.call import Envelope
     from aiocoll._core.native import Work
     from aiocoll._group.messages import Message
     from aiocoll._group.process_group import ProcessGroup
@@ -25,6 +26,7 @@ __all__ = [
     "ANY",
     "CommunicationError",
     "DeadlockError",
+    "Envelope",
     "GroupClosedError",
     "Message",
     "MismatchError",
@@ -43,6 +45,7 @@ __all__ = [
 # These load at the first use of one, so that the launcher needs neither NumPy nor asyncio.
 _HOMES = {
     "_group.process_group": ["ProcessGroup"],
+    "_core.call": ["Envelope"],
     "_core.native": ["Work"],
     "_group.messages": ["Message"],
     "_init": ["init", "init_async", "run"],

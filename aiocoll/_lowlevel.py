@@ -30,7 +30,7 @@ from aiocoll._group.membership import new_context
 from aiocoll._group.process_group import ProcessGroup
 from aiocoll._launch.job import Job, RankExit
 from aiocoll._launch.mpirun import find_mpirun
-from aiocoll._optypes import OP_TYPES, Kind, OpType, check_keywords
+from aiocoll._optypes import OP_TYPES, Kind, OpType, OwnTag, check_keywords
 from aiocoll._os import fork, memory_files, sockets
 from aiocoll._os.processes import host_difference, host_identity
 from aiocoll._os.threads import Housekeeper

@@ -9,6 +9,7 @@ MAX_NAME_BYTES = 1024
 MAX_TAG = 2**62 - 1
 NAMED_KEY = 1 << 63
 UNCHECKED_KEY = 1 << 61
+ANY_TAG_KEY = UNCHECKED_KEY - 1
 
 Kind = enum.IntEnum("Kind", "COLLECTIVE SEND RECEIVE CLOSE MANUAL", start=0)  # As in engine.h.
 # DENSE: every rank knows every size. Otherwise only the sender does.
@@ -32,6 +33,11 @@ class OpType:
         return "op?" in self.parameters.split()
 
     @property
+    def folds(self) -> bool:
+        """Whether it reduces objects, by a function."""
+        return "fn" in self.parameters.split()
+
+    @property
     def root(self) -> str:
         """What a collective calls its root, or a message its peer: "src", "dst" or nothing."""
         if self.kind is Kind.RECEIVE:
@@ -44,15 +50,17 @@ class OpType:
 
     def sources(self, rank: int, size: int, root: int) -> range:
         """The ranks whose data this rank's output takes."""
+        if self.folds:  # So that every rank learns whether the function raises.
+            return range(size)
         if self.root == "src":
             return range(0) if rank == root and not self.deals else range(root, root + 1)
         if self.name == "barrier" or (self.root == "dst" and rank != root):
             return range(0)
-        return range(rank + 1 if self.name == "scan" else size)
+        return range({"scan": rank + 1, "exclusive_scan": rank}.get(self.name, size))
 
     def targets(self, rank: int, size: int, root: int) -> range:
         """The ranks that this rank has parts for, in an uneven collective."""
-        if self.root == "dst":
+        if self.root == "dst" and not self.folds:
             return range(root, root + 1)
         return range(0 if self.root == "src" and rank != root else size)
 
@@ -75,7 +83,7 @@ OP_TYPE_LIST = (
     _scatter := _dense("scatter", "x src * out", deals=True),
     _dense("reduce_scatter", "x op? * out?", deals=True),
     _all_to_all := _dense("all_to_all", "x * out?", deals=True, gathers=True),
-    _dense("scan", "x op? * out?", in_place=True),
+    _dense("scan", "x op? * out? exclusive?", in_place=True),
     _dense("barrier", ""),
     OpType("send", "x dst tag?", Kind.SEND),
     OpType("recv", "out src? tag?", Kind.RECEIVE),
@@ -103,6 +111,11 @@ OP_TYPE_LIST = (
     _like(_all_gather, "shared", "shape dtype"),
     _like(_all_gather, "to_mpi", ""),
     _like(_all_gather, "split_by_host", ""),
+    _dense("exclusive_scan", "x op? * out?", in_place=True),  # It is scan(exclusive=True).
+    _like(_all_to_all, "all_to_all_object", "objs", Data.OBJECTS),
+    _like(_all_gather, "all_reduce_object", "obj fn", Data.OBJECTS),
+    _like(_all_gather, "reduce_object", "obj dst fn", Data.OBJECTS),
+    OpType("probe", "src? tag?", Kind.RECEIVE),
 )
 OP_TYPES = {op_type.name: op_type for op_type in OP_TYPE_LIST}
 
@@ -118,6 +131,8 @@ class ReduceOp(enum.StrEnum):
     BAND = "band"
     BOR = "bor"
     BXOR = "bxor"
+    ANY = "any"
+    ALL = "all"
 
 
 class AnySource(enum.Enum):
@@ -130,6 +145,15 @@ class AnySource(enum.Enum):
 
 
 ANY: Final = AnySource.ANY
+
+
+class OwnTag(int):
+    """The tag of a message that the library sends for itself, which `tag=ANY` never matches."""
+
+
+def tag_in(key: int) -> int | AnySource:
+    """Of a message's key in the engine."""
+    return ANY if key == ANY_TAG_KEY else key & MAX_TAG
 
 
 class MessageOptions(TypedDict, total=False):

@@ -3,6 +3,7 @@
 On the wire an element is in native byte order, and a record's fields are packed end to end.
 """
 
+import functools
 import hashlib
 from typing import Any, NamedTuple, TypeAlias
 
@@ -128,6 +129,26 @@ def describe(dtype: Dtype) -> Description:
     return Description(_code_of(name), element, wire.itemsize, byte_order)
 
 
+def identity(dtype: Dtype, op: str) -> Array:
+    """What `op` gives for no values, as an array with no axes. bfloat16's is in float32."""
+    name = name_of(dtype)
+    dtype = np.dtype("float32" if name == "bfloat16" else name)
+    if op == "band":
+        return np.array(-1).astype(dtype)
+    if op not in ("min", "max"):
+        return np.array(op in ("prod", "all"), dtype)
+    if dtype.kind in "iu":
+        return np.array(np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min, dtype)
+    return np.array(op == "min" if name == "bool" else np.inf if op == "min" else -np.inf, dtype)
+
+
+@functools.lru_cache(256)
+def identity_on_the_wire(dtype: Dtype, op: str) -> bytes:
+    value = identity(dtype, op)
+    is_narrower = name_of(dtype) == "bfloat16"
+    return (np.uint16(int(value.view(np.uint32)) >> 16) if is_narrower else value).tobytes()
+
+
 def undefined_reduction(dtype: Dtype, op: str) -> TypeError:
     name = name_of(dtype)
     if name not in _ARITHMETIC:
@@ -136,6 +157,8 @@ def undefined_reduction(dtype: Dtype, op: str) -> TypeError:
         hint = "convert to a float dtype, or sum and divide"
     elif op in ("max", "min"):
         hint = "complex numbers have no order"
+    elif op in ("any", "all"):
+        hint = "it takes bools, such as x != 0"
     else:
         hint = "bitwise reductions take bool and integers"
     return TypeError(f"{op} is not defined for {name}: {hint}")

@@ -3,6 +3,7 @@
 They are JSON, and not pickles, which a group may have chosen to do without.
 """
 
+import contextlib
 import functools
 import importlib
 import json
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiocoll._arrays.dtypes import Dtype
+from aiocoll._arrays.dtypes import Dtype, name_of
 
 
 class Note(NamedTuple):
@@ -54,3 +55,14 @@ def read_note(text: bytes) -> Note:
     if not rest:
         return Note(tuple(row_shape))
     return Note(tuple(row_shape), _from_spelling(rest[0]), *rest[1:])
+
+
+@functools.lru_cache(256)
+def read_dtype(text: bytes) -> Dtype:
+    """For a new NumPy array: ml_dtypes may have what torch's dtype has only a stand-in for."""
+    dtype = read_note(text).dtype
+    assert dtype is not None
+    if dtype.names is not None:
+        with contextlib.suppress(ImportError, AttributeError):
+            return np.dtype(getattr(importlib.import_module("ml_dtypes"), name_of(dtype)))
+    return dtype

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from aiocoll._arrays.dtypes import Array
+from aiocoll._arrays.dtypes import Array, identity
 from aiocoll._errors import name_ranks
 
 VALUE_OFFSET = 8
@@ -27,6 +27,8 @@ _FOLDS: dict[str, tuple[Callable[[int, int], int], np.ufunc]] = {
     "band": (operator.and_, np.bitwise_and),
     "bor": (operator.or_, np.bitwise_or),
     "bxor": (operator.xor, np.bitwise_xor),
+    "any": (operator.or_, np.logical_or),
+    "all": (operator.and_, np.logical_and),
 }
 
 
@@ -70,6 +72,9 @@ def stack(values: Sequence[Any]) -> Array:
 def reduce(values: Sequence[Any], op: str, count: int, rank: int) -> Any:
     """Of the first `count` values, as a scalar of the kind that `rank` passed."""
     exactly, ufunc = _FOLDS[op]
+    if not count:
+        nothing = identity(np.dtype(np.int64) if are_ints(values) else stack(values).dtype, op)
+        return nothing[()] if isinstance(values[rank], np.generic) else nothing.item()
     if are_ints(values):
         total = functools.reduce(exactly, map(int, values[:count]))
         if op == "avg":

@@ -10,7 +10,7 @@ cdef enum Data:  # As in _optypes.py.
 
 cdef struct Traits:  # A row of the table of op types.
     Data data
-    bint has_src, has_dst, reduces, in_place, deals, gathers
+    bint has_src, has_dst, reduces, folds, in_place, deals, gathers
 
 cdef Traits TRAITS[MOST_OP_TYPES]
 
@@ -21,7 +21,7 @@ cdef int code_of(str name) except -1:
     cdef int code = OP_TYPE_LIST.index(op_type)
     TRAITS[code] = Traits(
         <Data><int>op_type.data, op_type.root == "src", op_type.root == "dst", op_type.reduces,
-        op_type.in_place, op_type.deals, op_type.gathers,
+        op_type.folds, op_type.in_place, op_type.deals, op_type.gathers,
     )
     return code
 
@@ -29,6 +29,7 @@ cdef int code_of(str name) except -1:
 cdef dict CODES = {name: code_of(name) for name in _optypes.OP_TYPES}
 cdef object SUM = "sum"
 cdef object ANY_SOURCE = ANY
+cdef object OWN_TAG = _optypes.OwnTag
 cdef tuple REDUCE_OPS = tuple(ReduceOp)
 cdef dict REDUCTION_CODES = {op.value: code for code, op in enumerate(REDUCE_OPS)}
 
@@ -74,6 +75,8 @@ cdef inline uint64_t parse_tag(value) except 0:
     cdef int64_t small = small_integer(value)
     if 0 <= small < <int64_t>TAG_KEY:
         return <uint64_t>small | TAG_KEY
+    if value is ANY_SOURCE:
+        return ANY_TAG_KEY
     tag = parse_integer(value, "tag")
     if not 0 <= tag <= MAX_TAG:
         raise ValueError(f"tag must be from 0 to {MAX_TAG}, not {tag}")

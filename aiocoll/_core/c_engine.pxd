@@ -5,7 +5,7 @@ from aiocoll._arrays.descriptor cimport Extent
 
 cdef extern from "engine.h" nogil:
     const int64_t NEVER, MICROSECOND, MILLISECOND, SECOND
-    const uint64_t NAMED_KEY, TAG_KEY
+    const uint64_t NAMED_KEY, TAG_KEY, ANY_TAG_KEY
     const int ANY_RANK, MAX_IN_FLIGHT, HEADER_BYTES, NO_ROWS, NO_MISFIT
 
     int64_t clock_now()
@@ -15,6 +15,7 @@ cdef extern from "engine.h" nogil:
 
     ctypedef enum Element:
         ELEMENT_UINT8
+        ELEMENT_BFLOAT16
         ELEMENT_FLOAT64
         ELEMENT_OPAQUE
         ELEMENT_KINDS
@@ -23,6 +24,7 @@ cdef extern from "engine.h" nogil:
         REDUCE_PROD
         REDUCE_AVG
         REDUCE_BOR
+        REDUCE_ANY
         REDUCE_KINDS
     const char *kernels_select(const char *)
     bint reduction_defined(Element, Reduction)
@@ -46,6 +48,7 @@ cdef extern from "engine.h" nogil:
     void view_init_segments(View *, int, int64_t)
     void view_join(View *)
     View *view_append(View *, char *, int64_t)
+    char *allocate_payload(int64_t)
     void view_clear(View *)
     void view_set_flattened(View *, bint)
 
@@ -115,7 +118,7 @@ cdef extern from "engine.h" nogil:
 
     ctypedef struct Op:
         OpKind kind
-        uint64_t key, digest, dtype, clock, found_dtype, finish_order
+        uint64_t key, digest, dtype, clock, found_key, found_dtype, finish_order
         int64_t count, started, deadline, found_bytes, matched_at, finished_at
         int peer, view_count, op_type, name_bytes, culprit, turn
         View *views
@@ -125,6 +128,8 @@ cdef extern from "engine.h" nogil:
         Reduction reduction
         const char *name
         const char *note
+        const char *identity
+        bint is_array, is_own, is_probe, folds, is_taken_over
         char *found_note
         int note_bytes, found_note_bytes
         void *owner

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from aiocoll._arrays import Descriptor, dtypes
-from aiocoll._optypes import MAX_TAG, Data, Kind, OpType, ReduceOp
+from aiocoll._optypes import ANY, AnySource, Data, Kind, OpType, ReduceOp, tag_in
 
 ON_DEVICE = " on the device"
 
@@ -38,6 +38,18 @@ class Command(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Envelope:
+    """What `ProcessGroup.probe` tells of a message. An object or a tree has no shape or dtype."""
+
+    __module__ = "aiocoll"
+
+    source: int
+    tag: int
+    shape: tuple[int, ...] | None
+    dtype: dtypes.Dtype | None
+
+
+@dataclass(frozen=True)
 class Call:
     """Times are nanoseconds on the monotonic clock."""
 
@@ -59,7 +71,7 @@ class Call:
     found_bytes: int = 0
     matched_at: int = 0
     finished_at: int = 0
-    misfit: str = ""  # How a part that was sent here does not fit this rank's `out`.
+    misfit: str = ""  # How a part or a tree that was sent here does not fit this rank's `out`.
     partner: int | None = None  # `peer`, or the source that an any-source receive has matched.
     is_on_device: bool = False  # And matched, so that the device has had its part in it.
     is_behind: bool = False  # The calculation stream has not reached it.
@@ -71,8 +83,8 @@ class Call:
         return self.op_type.is_message
 
     @property
-    def tag(self) -> int:
-        return self.key & MAX_TAG
+    def tag(self) -> int | AnySource:
+        return tag_in(self.key)
 
     @property
     def site(self) -> str:
@@ -97,7 +109,7 @@ class Call:
         if self.peer is not None or self.op_type.kind is Kind.RECEIVE:
             arguments.append(f"{self.op_type.root}={'ANY' if self.peer is None else self.peer}")
         if self.is_message and self.tag:
-            arguments.append(f"tag={self.tag}")
+            arguments.append(f"tag={'ANY' if self.tag is ANY else self.tag}")
         if self.name is not None:
             arguments.append(f"name={self.name!r}")
         return f"{self.op_type.name}({', '.join(filter(None, arguments))})"

@@ -329,6 +329,9 @@ cdef class SendReceive(All):
     def source(self):
         return self.part(0).source()
 
+    def tag(self):
+        return self.part(0).tag()
+
     def set_site(self, code, int instruction):
         for index in range(2):
             self.part(index).set_site(code, instruction)

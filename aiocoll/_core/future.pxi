@@ -175,6 +175,9 @@ cdef class Future:
     def source(self):
         return None
 
+    def tag(self):
+        return None
+
     def setting(self):
         """Makes the context in which continuations run."""
         return contextlib.nullcontext

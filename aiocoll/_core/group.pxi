@@ -17,6 +17,7 @@ cdef class Group:
     cdef Engine engine
     cdef Context *context
     cdef int64_t timeout
+    cdef int64_t largest_gathered  # Bytes of an object, for a fold.
     cdef int default_sync  # -1: by whether a loop is running
     cdef dict plans
     cdef list recent  # Requests, by `recent_index`.
@@ -39,6 +40,7 @@ cdef class Group:
         for code, op_type in enumerate(OP_TYPE_LIST):
             limits = planner.size_limits(op_type) or [-1, NEVER]
             self.size_limits[code][0], self.size_limits[code][1] = limits
+        self.largest_gathered = 4 * planner.inline_bytes // min(self.size, 256)
         self.timeout = parse_duration(timeout)
         self.default_sync = -1 if sync_op is None else bool(sync_op)
         cdef cnp.ndarray table = np.array(members, dtype=np.intc)
@@ -155,6 +157,7 @@ cdef class Group:
         if not request.is_reusable:
             operation.value, operation.make_value = request.result, request.finish
         if request.parts is not None:
+            op.folds, operation.deadline = TRAITS[request.code].folds, op.deadline
             operation.has_payloads = request.on_device or (
                 request.received_count and request.outputs is None
             )
@@ -165,6 +168,8 @@ cdef class Group:
             array = <Descriptor>request.subject
             op.dtype, op.count = array.data_type.code, array.size
             op.element, op.reduction = <Element>array.data_type.element, request.reduction
+        if request.identity is not None:
+            op.identity = request.identity
         if request.scalar_type:
             op.scalar_type = request.scalar_type
             if request.promotion.plan:
@@ -232,7 +237,9 @@ cdef class Group:
     cdef Operation new_message(self, OpKind kind, int code, peer, tag, sync_op, use_calc_stream,
                                timeout):
         cdef Operation operation = self.begin(kind, code, sync_op, use_calc_stream, None)
-        operation.op.key = parse_tag(tag)
+        operation.op.key, operation.op.is_own = parse_tag(tag), type(tag) is OWN_TAG
+        if kind == OP_SEND and tag is ANY_SOURCE:
+            raise TypeError("a message is sent with one tag; only a receive may have tag=ANY")
         if peer is None:
             op_skip(operation.op)
             operation.consumed = True
@@ -248,6 +255,8 @@ cdef class Group:
         if operation.is_over():
             operation.value = x if writes else None
             return False
+        if x is None and writes:
+            return load_open_receive(operation)
         if is_tree(x):
             return load_tree_message(operation, x, receive)
         cdef int index = recent_index(SEND, x, None, None)
@@ -261,6 +270,8 @@ cdef class Group:
         cdef Descriptor array = describe(x, writes) if request is None else request.source
         operation.subject = array
         operation.op.dtype, operation.op.count = array.data_type.code, array.size
+        if not writes:
+            describe_send(operation, array)
         if request is not None and request.is_reusable:
             operation.input, operation.value = x, x if writes else None
             return attach_plain(operation, operation.views, x, array, writes)

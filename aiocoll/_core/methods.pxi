@@ -1,8 +1,9 @@
-# The public operations of a group, which only name their op type and pass their arguments on.
+# The public collectives on arrays, which only name their op type and pass their arguments on.
 
 cdef int ALL_REDUCE = CODES["all_reduce"]
 cdef int REDUCE = CODES["reduce"]
 cdef int SCAN = CODES["scan"]
+cdef int EXCLUSIVE_SCAN = CODES["exclusive_scan"]
 cdef int REDUCE_SCATTER = CODES["reduce_scatter"]
 cdef int BROADCAST = CODES["broadcast"]
 cdef int ALL_GATHER = CODES["all_gather"]
@@ -14,30 +15,22 @@ cdef int ALL_GATHER_V = CODES["all_gather_v"]
 cdef int GATHER_V = CODES["gather_v"]
 cdef int SCATTER_V = CODES["scatter_v"]
 cdef int ALL_TO_ALL_V = CODES["all_to_all_v"]
-cdef int BROADCAST_OBJECT = CODES["broadcast_object"]
-cdef int ALL_GATHER_OBJECT = CODES["all_gather_object"]
-cdef int GATHER_OBJECT = CODES["gather_object"]
-cdef int SCATTER_OBJECT = CODES["scatter_object"]
-cdef int SEND = CODES["send"]
-cdef int RECV = CODES["recv"]
-cdef int SENDRECV = CODES["sendrecv"]
-cdef int SEND_OBJECT = CODES["send_object"]
-cdef int RECV_OBJECT = CODES["recv_object"]
 
 
 @cython.no_gc_clear
-cdef class Operations(Group):
+cdef class Collectives(Group):
     def all_reduce(self, x, op="sum", *, out=None, sync_op=None, use_calc_stream=False, name=None,
                    timeout=None, stream=None):
         """Reduce `x` over all ranks.
 
         Args:
-            x: An array of one shape and dtype on all ranks, or a scalar.
+            x: An array of one shape and dtype on all ranks, a scalar, or a tree of those in
+                dicts, lists and tuples.
             op: A `ReduceOp`, or its lower-case name.
-            out: An array like `x` for the result. Without it, `x` is overwritten.
+            out: An array or tree like `x` for the result. Without it, `x` is overwritten.
 
         Returns:
-            A Work for `out`, for `x`, or for a new scalar.
+            A Work for `out`, for `x`, or for a new scalar or tree of them.
 
         Raises:
             TypeError, ValueError: A bad argument. The other ranks get a `MismatchError`.
@@ -52,13 +45,15 @@ cdef class Operations(Group):
         """Reduce `x` over all ranks, onto one. No array of another rank is changed.
 
         Args:
-            x: An array of one shape and dtype on all ranks, or a scalar.
+            x: An array of one shape and dtype on all ranks, a scalar, or a tree of those in
+                dicts, lists and tuples.
             dst: The rank that gets the reduction.
             op: A `ReduceOp`, or its lower-case name.
-            out: An array like `x` for the result. Without it, `x` is overwritten on `dst`.
+            out: An array or tree like `x` for the result. Without it, `dst` overwrites `x`.
 
         Returns:
-            A Work for `out`, for `x`, or for a new scalar. Only on `dst` is it the reduction.
+            A Work for `out`, for `x`, or for a new scalar or tree of them. Only on `dst` is it
+            the reduction.
 
         Raises:
             TypeError, ValueError: A bad argument. The other ranks get a `MismatchError`.
@@ -68,14 +63,15 @@ cdef class Operations(Group):
         return self.collective(REDUCE, x, out, op, dst, sync_op, use_calc_stream, name, timeout,
                                stream)
 
-    def scan(self, x, op="sum", *, out=None, sync_op=None, use_calc_stream=False, name=None,
-             timeout=None, stream=None):
+    def scan(self, x, op="sum", *, out=None, exclusive=False, sync_op=None, use_calc_stream=False,
+             name=None, timeout=None, stream=None):
         """Reduce `x` over ranks 0 to this one.
 
         Args:
             x: An array of one shape and dtype on all ranks, or a scalar.
             op: A `ReduceOp`, or its lower-case name.
             out: An array like `x` for the result. Without it, `x` is overwritten.
+            exclusive: Leave this rank's own `x` out. Rank 0 then gets the identity of `op`.
 
         Returns:
             A Work for `out`, for `x`, or for a new scalar.
@@ -85,8 +81,8 @@ cdef class Operations(Group):
 
         Cancelling ends only the wait. `ProcessGroup` lists the keywords and the Work's errors.
         """
-        return self.collective(SCAN, x, out, op, None, sync_op, use_calc_stream, name, timeout,
-                               stream)
+        return self.collective(EXCLUSIVE_SCAN if exclusive else SCAN, x, out, op, None, sync_op,
+                               use_calc_stream, name, timeout, stream)
 
     def reduce_scatter(self, x, op="sum", *, out=None, sync_op=None, use_calc_stream=False,
                        name=None, timeout=None, stream=None):
@@ -113,11 +109,12 @@ cdef class Operations(Group):
         """Fill `x` from that of one rank.
 
         Args:
-            x: An array of one shape and dtype on all ranks, or a scalar.
+            x: An array of one shape and dtype on all ranks, a scalar, or a tree of those in
+                dicts, lists and tuples.
             src: The rank whose values all get.
 
         Returns:
-            A Work for `x`, or for a new scalar.
+            A Work for `x`, or for a new scalar or tree of them.
 
         Raises:
             TypeError, ValueError: A bad argument. The other ranks get a `MismatchError`.
@@ -301,182 +298,3 @@ cdef class Operations(Group):
         """
         return self.collective(ALL_TO_ALL_V, parts, out, None, None, sync_op, use_calc_stream, name,
                                timeout, stream)
-
-    def broadcast_object(self, obj, src, *, sync_op=None, use_calc_stream=False, name=None,
-                         timeout=None, stream=None):
-        """Give every rank the object of one.
-
-        Args:
-            obj: On `src`, any object. Leave arrays inside it unchanged until this finishes.
-            src: The rank that has it. The others may pass None.
-
-        Returns:
-            A Work for `obj` on `src`, and for a copy elsewhere.
-
-        Raises:
-            Exception: A bad argument, or whatever pickling raises. The other ranks get a
-                `MismatchError`. What unpickling raises is the error of this rank's Work.
-
-        Cancelling ends only the wait. `ProcessGroup` lists the keywords and the Work's errors.
-        """
-        return self.collective(BROADCAST_OBJECT, obj, None, None, src, sync_op, use_calc_stream,
-                               name, timeout, stream)
-
-    def all_gather_object(self, obj, *, sync_op=None, use_calc_stream=False, name=None,
-                          timeout=None, stream=None):
-        """Give every rank every rank's object.
-
-        Args:
-            obj: Any object. Leave arrays inside it unchanged until this finishes.
-
-        Returns:
-            A Work for a list of copies, in rank order.
-
-        Raises:
-            Exception: A bad argument, or whatever pickling raises. The other ranks get a
-                `MismatchError`. What unpickling raises is the error of this rank's Work.
-
-        Cancelling ends only the wait. `ProcessGroup` lists the keywords and the Work's errors.
-        """
-        return self.collective(ALL_GATHER_OBJECT, obj, None, None, None, sync_op, use_calc_stream,
-                               name, timeout, stream)
-
-    def gather_object(self, obj, dst, *, sync_op=None, use_calc_stream=False, name=None,
-                      timeout=None, stream=None):
-        """Give one rank every rank's object.
-
-        Args:
-            obj: Any object. Leave arrays inside it unchanged until this finishes.
-            dst: The rank that gets them.
-
-        Returns:
-            A Work for a list of copies on `dst`, and for None elsewhere.
-
-        Raises:
-            Exception: A bad argument, or whatever pickling raises. The other ranks get a
-                `MismatchError`. What unpickling raises is the error of this rank's Work.
-
-        Cancelling ends only the wait. `ProcessGroup` lists the keywords and the Work's errors.
-        """
-        return self.collective(GATHER_OBJECT, obj, None, None, dst, sync_op, use_calc_stream, name,
-                               timeout, stream)
-
-    def scatter_object(self, objs, src, *, sync_op=None, use_calc_stream=False, name=None,
-                       timeout=None, stream=None):
-        """Give each rank its item of one rank's list.
-
-        Args:
-            objs: On `src`, an object for each rank. Other ranks may pass None.
-            src: The rank that has `objs`.
-
-        Returns:
-            A Work for a copy of this rank's item.
-
-        Raises:
-            Exception: A bad argument, or whatever pickling raises. The other ranks get a
-                `MismatchError`. What unpickling raises is the error of this rank's Work.
-
-        Cancelling ends only the wait. `ProcessGroup` lists the keywords and the Work's errors.
-        """
-        return self.collective(SCATTER_OBJECT, objs, None, None, src, sync_op, use_calc_stream,
-                               name, timeout, stream)
-
-    def send(self, x, dst, tag=0, *, sync_op=None, use_calc_stream=False, timeout=None,
-             stream=None):
-        """Send an array. A large one waits for its receive.
-
-        Args:
-            x: The array. Leave it unchanged until this finishes.
-            dst: The receiver, which may be this rank; or None to do nothing.
-            tag: From 0 to 2**62 - 1. Only a receive with the same tag takes the message.
-
-        Returns:
-            A Work for None, which finishes when `x` may be changed again.
-
-        Raises:
-            TypeError, ValueError: A bad argument. Nothing is sent or received.
-
-        Cancelling ends only the wait. `ProcessGroup` lists the keywords and the Work's errors.
-        """
-        return self.message(OP_SEND, SEND, x, dst, tag, sync_op, use_calc_stream, timeout, stream)
-
-    def recv(self, out, src=ANY, tag=0, *, sync_op=None, use_calc_stream=False, timeout=None,
-             stream=None):
-        """Fill `out` from the next message with this source and tag.
-
-        Args:
-            out: An array of the message's dtype and number of elements.
-            src: The sender, `aiocoll.ANY` for whichever is first, or None to do nothing.
-            tag: That of the send.
-
-        Returns:
-            A Work for `out`. Its `source` is the sender.
-
-        Raises:
-            TypeError, ValueError: A bad argument. Nothing is sent or received.
-
-        Cancelling withdraws the receive, and its message stays queued. `ProcessGroup` lists the
-        keywords and the Work's errors.
-        """
-        return self.message(OP_RECEIVE, RECV, out, src, tag, sync_op, use_calc_stream, timeout,
-                            stream)
-
-    def sendrecv(self, x, dst, out, src, tag=0, *, sync_op=None, use_calc_stream=False,
-                 timeout=None, stream=None):
-        """Send one array while receiving another. The two may overlap.
-
-        Args:
-            x, dst: As for `send`.
-            out, src: As for `recv`.
-            tag: That of both messages.
-
-        Returns:
-            A Work for `out`, which finishes when both halves have, or either has failed.
-
-        Raises:
-            TypeError, ValueError: A bad argument. Nothing is sent or received.
-
-        Cancelling withdraws the receive, and the send goes on from a copy of `x`. `ProcessGroup`
-        lists the keywords and the Work's errors.
-        """
-        return self.exchange(x, dst, out, src, tag, sync_op, use_calc_stream, timeout, stream)
-
-    def send_object(self, obj, dst, tag=0, *, sync_op=None, use_calc_stream=False, timeout=None,
-                    stream=None):
-        """Send an object of any size.
-
-        Args:
-            obj: Any object. Leave arrays inside it unchanged until this finishes.
-            dst: The receiver, which may be this rank; or None to do nothing.
-            tag: From 0 to 2**62 - 1. Only a receive with the same tag takes the message.
-
-        Returns:
-            A Work for None.
-
-        Raises:
-            Exception: A bad argument, or whatever pickling raises. Nothing is sent.
-
-        Cancelling ends only the wait. `ProcessGroup` lists the keywords and the Work's errors.
-        """
-        return self.message(OP_SEND, SEND_OBJECT, obj, dst, tag, sync_op, use_calc_stream, timeout,
-                            stream)
-
-    def recv_object(self, src=ANY, tag=0, *, sync_op=None, use_calc_stream=False, timeout=None,
-                    stream=None):
-        """Receive the next object with this source and tag.
-
-        Args:
-            src: The sender, `aiocoll.ANY` for whichever is first, or None to do nothing.
-            tag: That of the send.
-
-        Returns:
-            A Work for the object, or for the error of unpickling it. Its `source` is the sender.
-
-        Raises:
-            TypeError, ValueError: A bad argument. Nothing is sent or received.
-
-        Cancelling withdraws the receive, and its message stays queued. `ProcessGroup` lists the
-        keywords and the Work's errors.
-        """
-        return self.message(OP_RECEIVE, RECV_OBJECT, None, src, tag, sync_op, use_calc_stream,
-                            timeout, stream)

@@ -8,7 +8,7 @@ from typing import Any, Final, Generic, Self, TypeAlias, TypeVar, Unpack, final,
 from aiocoll._arrays import Descriptor
 from aiocoll._arrays.dtypes import Array, Dtype
 from aiocoll._arrays.trees import Node
-from aiocoll._core.call import Call
+from aiocoll._core.call import Call, Envelope
 from aiocoll._optypes import AnySource, CollectiveOptions, MessageOptions, OpType, ReduceOp
 
 _T = TypeVar("_T")
@@ -16,6 +16,7 @@ _U = TypeVar("_U")
 _T_co = TypeVar("_T_co", covariant=True)
 _Op: TypeAlias = ReduceOp | str
 _Source: TypeAlias = int | AnySource | None
+_Tag: TypeAlias = int | AnySource
 
 RECORD_BYTES: int
 MAX_OPERATIONS: int
@@ -92,6 +93,7 @@ class Future:
     def timed_out(self, seconds: float) -> Exception: ...
     def is_sync(self) -> bool: ...
     def source(self) -> int | None: ...
+    def tag(self) -> int | None: ...
     def setting(self) -> Callable[[], AbstractContextManager[Any]]: ...
     def set_site(self, code: CodeType, instruction: int) -> None: ...
 
@@ -100,6 +102,7 @@ class Operation(Future):
     group: Final[Any]
     tree: Final[Tree | None]
     def call(self) -> Call: ...
+    def take_over(self) -> None: ...
     def warn_unawaited(self) -> None: ...
 
 @final
@@ -227,6 +230,8 @@ class Work(Generic[_T_co]):
     def cancel(self, msg: object = None) -> bool: ...
     @property
     def source(self) -> int | None: ...
+    @property
+    def tag(self) -> int | None: ...
     def done(self) -> bool: ...
     def cancelled(self) -> bool: ...
     def add_done_callback(
@@ -304,7 +309,7 @@ class Group:
     def _follow_untracked(self) -> list[Work[None]]: ...
     def _unfinished(self, kinds: Iterable[int], most: int = 32) -> list[Operation]: ...
 
-class Operations(Group):
+class Collectives(Group):
     @overload
     def all_reduce(
         self, x: _T, op: _Op = "sum", *, out: None = None, **options: Unpack[CollectiveOptions]
@@ -329,11 +334,23 @@ class Operations(Group):
     ) -> Work[_T]: ...
     @overload
     def scan(
-        self, x: _T, op: _Op = "sum", *, out: None = None, **options: Unpack[CollectiveOptions]
+        self,
+        x: _T,
+        op: _Op = "sum",
+        *,
+        out: None = None,
+        exclusive: bool = False,
+        **options: Unpack[CollectiveOptions],
     ) -> Work[_T]: ...
     @overload
     def scan(
-        self, x: Any, op: _Op = "sum", *, out: _T, **options: Unpack[CollectiveOptions]
+        self,
+        x: Any,
+        op: _Op = "sum",
+        *,
+        out: _T,
+        exclusive: bool = False,
+        **options: Unpack[CollectiveOptions],
     ) -> Work[_T]: ...
     def reduce_scatter(
         self, x: Any, op: _Op = "sum", *, out: Any = None, **options: Unpack[CollectiveOptions]
@@ -394,6 +411,8 @@ class Operations(Group):
     def all_to_all_v(
         self, parts: Sequence[Any], *, out: _U, **options: Unpack[CollectiveOptions]
     ) -> Work[_U]: ...
+
+class Operations(Collectives):
     def broadcast_object(
         self, obj: Any, src: int, **options: Unpack[CollectiveOptions]
     ) -> Work[Any]: ...
@@ -406,11 +425,28 @@ class Operations(Group):
     def scatter_object(
         self, objs: Sequence[Any] | None, src: int, **options: Unpack[CollectiveOptions]
     ) -> Work[Any]: ...
+    def all_to_all_object(
+        self, objs: Sequence[Any], **options: Unpack[CollectiveOptions]
+    ) -> Work[list[Any]]: ...
+    def all_reduce_object(
+        self, obj: _T, fn: Callable[[_T, _T], _T], **options: Unpack[CollectiveOptions]
+    ) -> Work[_T]: ...
+    def reduce_object(
+        self, obj: _T, dst: int, fn: Callable[[_T, _T], _T], **options: Unpack[CollectiveOptions]
+    ) -> Work[_T | None]: ...
+    def probe(
+        self, src: _Source = ..., tag: _Tag = 0, **options: Unpack[MessageOptions]
+    ) -> Work[Envelope]: ...
     def send(
         self, x: Any, dst: int | None, tag: int = 0, **options: Unpack[MessageOptions]
     ) -> Work[None]: ...
+    @overload
     def recv(
-        self, out: _T, src: _Source = ..., tag: int = 0, **options: Unpack[MessageOptions]
+        self, out: None, src: _Source = ..., tag: _Tag = 0, **options: Unpack[MessageOptions]
+    ) -> Work[Array]: ...
+    @overload
+    def recv(
+        self, out: _T, src: _Source = ..., tag: _Tag = 0, **options: Unpack[MessageOptions]
     ) -> Work[_T]: ...
     def sendrecv(
         self,
@@ -425,5 +461,5 @@ class Operations(Group):
         self, obj: Any, dst: int | None, tag: int = 0, **options: Unpack[MessageOptions]
     ) -> Work[None]: ...
     def recv_object(
-        self, src: _Source = ..., tag: int = 0, **options: Unpack[MessageOptions]
+        self, src: _Source = ..., tag: _Tag = 0, **options: Unpack[MessageOptions]
     ) -> Work[Any]: ...

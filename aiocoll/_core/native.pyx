@@ -52,7 +52,7 @@ import numpy as np
 from aiocoll import _optypes, _settings
 from aiocoll._arrays import adapters, dtypes, notes, scalars, torch_tensors, trees
 from aiocoll._arrays.parts import one_per_rank, require_alike
-from aiocoll._core.call import ON_DEVICE, Call
+from aiocoll._core.call import ON_DEVICE, Call, Envelope
 from aiocoll._errors import CommunicationError, OperationTimeout
 from aiocoll._optypes import ANY, MAX_NAME_BYTES, MAX_TAG, OP_TYPE_LIST, ReduceOp
 from aiocoll._os import fork
@@ -73,6 +73,8 @@ include "request.pxi"
 include "scalars.pxi"
 include "objects.pxi"
 include "uneven.pxi"
+include "folds.pxi"
+include "envelopes.pxi"
 include "claims.pxi"
 include "trees.pxi"
 include "tree_calls.pxi"
@@ -86,6 +88,7 @@ include "wait.pxi"
 include "spin.pxi"
 include "group.pxi"
 include "methods.pxi"
+include "message_methods.pxi"
 include "stalls.pxi"
 include "tasks.pxi"
 include "devices.pxi"

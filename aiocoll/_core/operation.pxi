@@ -21,6 +21,7 @@ cdef class Operation(Future):
     cdef bytes name, note
     cdef object code
     cdef int instruction, declared_peer
+    cdef int64_t deadline  # Of a fold. The engine drops its own when Python takes over.
     cdef bint submitted, synchronous, explicitly_async, evaluated
     cdef bint has_payloads  # The result is made of memory that the engine allocates.
     cdef bint on_calc_stream
@@ -213,8 +214,12 @@ cdef class Operation(Future):
             arrived = self.on_device.arrived()
             return arrived[0] if arrived and type(arrived[0]) is not tuple else self.value
         if self.op.uneven:
-            return result_of_parts(self)
+            return result_of_fold(self) if self.op.folds else result_of_parts(self)
+        if self.op.is_probe:
+            return envelope_of(self)
         self.payloads = self.payloads or [take_payload(self.views)]
+        if not self.op.dtype:
+            return array_of_message(self, self.payloads[0])
         return load_object(self, self.payloads[0], self.op.peer)
 
     cdef object explain(self):
@@ -351,6 +356,17 @@ cdef class Operation(Future):
         if not (self.is_over() or (self.on_device is not None and has_launched(self))):
             return None
         return None if self.op.peer == ANY_RANK else self.op.peer
+
+    def tag(self):
+        is_found = self.source() is not None and self.op.found_key
+        return self.op.found_key ^ TAG_KEY if is_found else None
+
+    def take_over(self):
+        """Of a fold whose objects were too large to gather, which is now Python's to finish."""
+        self.group._fold_in_rounds(
+            self, functools.partial(own_object, self), self.request.fn,
+            (self.deadline - clock_now()) / 1e9
+        )
 
     def setting(self):
         if self.on_device is None:

@@ -34,6 +34,7 @@ cdef class Request:
     cdef uint32_t axis_order  # Of its arrays, if they may move in the order of memory.
     cdef uint32_t scalar_type  # As in Op.
     cdef Promotion promotion  # If it has a plan.
+    cdef bytes identity  # On rank 0 of an exclusive scan.
     cdef bint is_reusable  # Its descriptors give only a layout, and each call brings the arrays.
     cdef object op  # As it was passed.
     cdef Descriptor output  # `target`, if that was passed as `out`.
@@ -46,6 +47,7 @@ cdef class Request:
     cdef list notes
     cdef readonly bint fills  # The parts fill the one output along axis 0.
     cdef int received_count
+    cdef object fn, withheld  # Of a fold. The second is its packed object, if that is large.
 
     @property
     def op_type(self):
@@ -143,7 +145,7 @@ cdef Shape shape_of_output(Traits *traits, Descriptor source, int size) except *
 
 cdef inline bint has_output(Group group, Request request) noexcept:
     cdef Traits *traits = &TRAITS[request.code]
-    if traits.has_dst:
+    if traits.has_dst and not traits.folds:
         return request.root == group.rank
     return not traits.has_src or traits.deals or request.root != group.rank
 
@@ -181,6 +183,11 @@ cdef inline int describe_dense(Group group, Request request, x, out, op) except 
         sign(request, source)
     if traits.reduces and not request.promotion.is_wanted:
         check_reduction(source, request.reduction)
+    if request.code == EXCLUSIVE_SCAN:
+        if request.reduction == REDUCE_AVG:
+            raise ValueError("avg has no identity, which an exclusive scan needs for rank 0")
+        if group.rank == 0:
+            request.identity = dtypes.identity_on_the_wire(source.dtype, request.reduce_op)
     if in_place:
         request.target, request.result = source if writes else None, source.value
     elif writes:
@@ -198,6 +205,8 @@ cdef Request request_for(Group group, int code, x, out, op, root):
     cdef Request request = new_request(group, code, root)
     if TRAITS[code].data == OBJECTS:
         describe_objects(group, request, x)
+        if TRAITS[code].folds:
+            describe_fold(group, request, op)
     elif TRAITS[code].data == UNEVEN:
         describe_uneven(group, request, x, out)
     elif code == SCATTER:

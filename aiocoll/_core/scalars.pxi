@@ -35,6 +35,8 @@ cdef cnp.ndarray box_scalar(Group group, Request request, x, bint in_place, bint
     cdef int64_t value
     if isinstance(x, int):
         value = PyLong_AsLongAndOverflow(x, &is_long)
+        if request.reduction >= REDUCE_ANY and type(x) is not bool:
+            raise dtypes.undefined_reduction(np.dtype(np.int64), request.reduce_op)
         if is_long and not reduces:
             raise ValueError("a Python integer travels as int64, which cannot hold this one")
         if reduces and (is_long or request.reduction == REDUCE_AVG):
@@ -80,4 +82,6 @@ cdef object promoted_result(Operation operation):
     check_promoted(values, request.reduction)
     rank = operation.group.rank
     taken = request.op_type.sources(rank, operation.group.size, request.root)
-    return scalars.reduce(values, request.reduce_op, len(taken), rank) if taken else values[rank]
+    if not taken and request.code == REDUCE:
+        return values[rank]
+    return scalars.reduce(values, request.reduce_op, len(taken), rank)

@@ -26,8 +26,8 @@ cdef int write_scalar(char *record, x, bint reduces, Reduction reduction) except
         box = describe(np.array(x))
         if not is_number(box):
             raise TypeError(f"expected an array or a number, not {x!r}; wrap it in np.array")
-    if reduces and not (isinstance(x, int) and (is_long or reduction == REDUCE_AVG)):
-        check_reduction(box, reduction)
+    if reduces and not (isinstance(x, int) and reduction < REDUCE_ANY):
+        check_reduction(describe(np.array(0)) if is_long else box, reduction)
     return write_record(record, x, None if is_long else box.value)
 
 

@@ -174,6 +174,11 @@ cdef class Work:
         """The rank that a finished receive's message came from; otherwise None."""
         return future_of(self).source()
 
+    @property
+    def tag(self):
+        """The tag of a finished receive's message; otherwise None."""
+        return future_of(self).tag()
+
     def __bool__(self):
         raise TypeError("a Work is not a truth value: await it, or call wait(), for its result")
 

@@ -67,7 +67,9 @@ class Diagnoses:
 
     def diagnose(self, operation: Operation, now: float) -> None:
         outcome = operation.call().outcome
-        if outcome == Outcome.MISMATCH:
+        if outcome == Outcome.SUCCESS:
+            operation.take_over()
+        elif outcome == Outcome.MISMATCH:
             outline = {} if operation.tree is None else trees.outline(operation.tree.nodes())
             patience = _ANSWER_SECONDS + len(outline) * _SECONDS_PER_LEAF
             diagnosis = self._begin(operation, "call", now + patience)

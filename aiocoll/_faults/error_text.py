@@ -20,7 +20,7 @@ from aiocoll._errors import (
     name_ranks,
 )
 from aiocoll._faults.members import Members
-from aiocoll._optypes import Kind
+from aiocoll._optypes import ANY, Kind
 
 _LONGEST_TRACEBACK = 16_000
 _ABORTED = "Its NCCL communicator is aborted: make a new group with shrink()."
@@ -211,7 +211,7 @@ def name_messages(messages: Sequence[Sequence[int]]) -> str:
 
 
 def under_other_tags(group: Members, call: Call) -> list[tuple[int, int, int]]:
-    if call.op_type.kind is not Kind.RECEIVE:
+    if call.op_type.kind is not Kind.RECEIVE or call.tag is ANY:
         return []
     return [message for message in unreceived(group, call.peer) if message[1] != call.tag]
 

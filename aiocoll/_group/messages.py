@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Self
 
@@ -14,16 +14,17 @@ from aiocoll._optypes import ANY, AnySource
 
 @dataclass(frozen=True)
 class Message:
-    """An object that `ProcessGroup.messages` received, and the rank that sent it."""
+    """An object that `ProcessGroup.messages` received, the rank that sent it, and its tag."""
 
     source: int
     data: Any
+    tag: int = field(default=0, compare=False)
 
 
 class Messages:
     """Not a generator, which a cancelled wait or one rank's failure would end for good."""
 
-    def __init__(self, group: Operations, src: int | AnySource, tag: int) -> None:
+    def __init__(self, group: Operations, src: int | AnySource, tag: int | AnySource) -> None:
         self._group, self._src, self._tag = group, src, tag
         self._ended = False
 
@@ -56,5 +57,5 @@ class Messages:
                 if self._group._presence(self._src)[0] >= Presence.FAILED:
                     raise
             raise StopAsyncIteration from None
-        assert work.source is not None
-        return Message(work.source, data)
+        assert work.source is not None and work.tag is not None
+        return Message(work.source, data, work.tag)

@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
 
@@ -14,7 +14,7 @@ from aiocoll._core.native import Operation, Work, future_of, parse_rank, sweep, 
 from aiocoll._cuda import choice
 from aiocoll._errors import CommunicationError
 from aiocoll._faults import error_text
-from aiocoll._group import then  # noqa: F401  (It gives Work its `then`.)
+from aiocoll._group import folding, then  # noqa: F401  (The second gives Work its `then`.)
 from aiocoll._group.messages import Messages
 from aiocoll._group.partial import PartialOperations
 from aiocoll._group.shared import SharedArrays
@@ -128,12 +128,12 @@ class ProcessGroup(SharedArrays, PartialOperations):
             "the loaded object a group of the process that loads it"
         )
 
-    def messages(self, src: int | AnySource = ANY, tag: int = 0) -> Messages:
+    def messages(self, src: int | AnySource = ANY, tag: int | AnySource = 0) -> Messages:
         """Iterate, with `async for`, over the objects that are sent here.
 
         Args:
             src: The sender, or `aiocoll.ANY`.
-            tag: That of the sends.
+            tag: That of the sends, or `aiocoll.ANY`.
 
         Returns:
             An iterator of `Message`, which ends once its sources have closed. It raises
@@ -270,6 +270,11 @@ class ProcessGroup(SharedArrays, PartialOperations):
         if is_late_send and call.partner is not None and not self._is_inherited():
             self._runtime.notices.ping(self._members[call.partner])  # For the closing's sake.
         return error_text.explain(self, call)
+
+    def _fold_in_rounds(
+        self, operation: Operation, load: Callable[[], Any], fn: folding.Function, seconds: float
+    ) -> None:
+        folding.start(self, operation, load, fn, seconds)
 
     def _wait_timed_out(self, call: Call, seconds: float) -> Exception:
         return error_text.wait_timeout(self, call, seconds)

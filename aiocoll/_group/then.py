@@ -15,7 +15,7 @@ from typing import Any
 
 from aiocoll._core.native import Future, Work, future_of, set_continuations
 from aiocoll._errors import GroupClosedError
-from aiocoll._group.pool import Pool
+from aiocoll._group.pool import Job, Pool
 from aiocoll._os import fork
 
 _Setting = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -33,6 +33,10 @@ def _new_pool() -> None:
 _pool = Pool()
 # As concurrent.futures does. It comes before `atexit`, which closes the groups.
 threading._register_atexit(lambda: _pool.drain())  # type: ignore[attr-defined]
+
+
+def submit(job: Job) -> None:
+    _pool.submit(job)
 
 
 def _is_coroutine_function(function: Any) -> bool:

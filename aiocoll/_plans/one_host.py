@@ -100,6 +100,17 @@ def _scan(rank: int, size: int, _root: int) -> list[Step]:
     return [Step([*earlier, own], [own, *later], terms=rank + 1)]
 
 
+def _exclusive_scan(rank: int, size: int, _root: int) -> list[Step]:
+    """Each rank's input moves up by one, into a chain. The engine gives rank 0 the identity."""
+    own, is_last = local(INPUT), rank + 1 == size
+    steps = [] if is_last else [Step([own], [remote(rank + 1)])]
+    if rank:
+        earlier = [remote(rank - 1, _RESULTS, partial=rank > 2)] if rank > 1 else []
+        later = [] if is_last else [remote(rank + 1, _RESULTS, partial=rank > 1)]
+        steps.append(Step([*earlier, remote(rank - 1)], [own, *later], rank, trails=not is_last))
+    return steps
+
+
 # From the rank, the size and the root. Those that can work in place do.
 PLANNERS: dict[str, Callable[[int, int, int], list[Step]]] = {
     "all_reduce": _all_reduce,
@@ -111,5 +122,6 @@ PLANNERS: dict[str, Callable[[int, int, int], list[Step]]] = {
     "reduce_scatter": _reduce_scatter,
     "all_to_all": _all_to_all,
     "scan": _scan,
+    "exclusive_scan": _exclusive_scan,
     "barrier": lambda _rank, _size, _root: [],  # The handshake is all there is to it.
 }

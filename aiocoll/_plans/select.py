@@ -52,7 +52,7 @@ def _plan(op_type: OpType, topology: Topology, root: int, in_place: bool, size: 
     return encode(
         into_output(phases) if op_type.in_place and not in_place else phases,
         inlining,
-        has_partials=op_type.name == "scan" or (op_type.reduces and hosts is not None),
+        has_partials=op_type.name.endswith("scan") or (op_type.reduces and hosts is not None),
     )
 
 

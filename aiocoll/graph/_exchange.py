@@ -79,7 +79,8 @@ async def _take_notice(operation: Operation) -> str | None:
 async def _send_notice(operation: Operation, reason: str) -> None:
     notice = np.array((reason.encode(errors="backslashreplace"),), _NOTICE)
     # Not awaited: the next message need not wait for this one to be received.
-    operation.group.send(notice, operation.constants["dst"], operation.tag, sync_op=False)
+    tag = _lowlevel.OwnTag(operation.tag)
+    operation.group.send(notice, operation.constants["dst"], tag, sync_op=False)
 
 
 async def _discard(operation: Operation, scratch: Sequence[Any]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from aiocoll import ANY, ProcessGroup, Work
 from aiocoll._lowlevel import OP_TYPES, Kind, OpType
 
-_NO_STEPS = ("split", "new_group", "shrink", "close", "empty")
+_NO_STEPS = ("split", "new_group", "shrink", "close", "empty", "probe")
 _DATA = ("x", "obj", "objs", "parts", "out")
 _LONGEST_PART = 400  # Bytes. A collective's whole name may have 1,024.
 
@@ -53,7 +53,7 @@ class Operation:
     @property
     def has_only_a_result(self) -> bool:
         """Whether all that it brings this rank is lost unless the result gets a name."""
-        if self.op_type.pattern == "gather":
+        if self.op_type.root == "dst" and self.op_type.gathers:
             return not self.updates and self.constants["dst"] == self.group.rank
         if self.op_type.name == "broadcast_object":
             return bool(self.source != self.group.rank)
@@ -114,6 +114,8 @@ def parse_operation(method: Any, arguments: Sequence[Any], options: dict[str, An
         value = constants.get(role)
         if not (value is None or value is ANY or hasattr(value, "__index__")):
             raise TypeError(f"{role} of {op_type} must be an integer, not {value!r}")
+    if constants.get("tag") is ANY:
+        raise TypeError("a graph orders its messages by tag, so a step cannot have tag=ANY")
     only_reads = (op_type == "broadcast" and constants["src"] == group.rank) or (
         op_type == "reduce" and constants["dst"] != group.rank
     )

@@ -111,7 +111,8 @@ def join_subgroup(
     So they send each other a random number, and the first member's names the group.
     """
     digest = hashlib.blake2b(repr(list(members)).encode(), digest_size=7).digest()
-    tag, seconds = _FIRST_OWN_TAG + int.from_bytes(digest), timeout.total_seconds()
+    tag = _lowlevel.OwnTag(_FIRST_OWN_TAG + int.from_bytes(digest))
+    seconds = timeout.total_seconds()
     own, numbers = np.array([new_context()]), np.empty((len(members), 1), np.int64)
     sends = [world.send(own, member, tag, timeout=seconds) for member in members]
     receives = [

@@ -134,7 +134,10 @@ async def test_a_mismatch_names_the_first_path_that_differs(pair, other, path, f
 async def test_a_message_that_does_not_fit_stays_queued(pair):
     send = pair[0].send({"a": np.ones(2), "b": np.ones(50_000), "step": 7}, 1)
     for out, text in [
-        ({"a": np.zeros(2), "b": np.zeros(3), "step": 0}, r"differs at out\['b'\], .* float64\[3\]"),
+        (
+            {"a": np.zeros(2), "b": np.zeros(3), "step": 0},
+            r"differs at out\['b'\], .* float64\[3\]",
+        ),
         ({"a": np.zeros(2)}, "a tree with 2 more items"),
         (np.zeros(50_002), "which is a tree"),
     ]:

@@ -11,6 +11,8 @@ _FLOATS = ["float16", ml_dtypes.bfloat16, "float32", "float64"]
 _INTEGERS = ["bool", "int8", "uint16", "int32", "int64"]
 _DTYPES = {"avg": [*_FLOATS, "complex64"], "bxor": _INTEGERS, "max": _FLOATS + _INTEGERS}
 _UFUNCS = {"sum": np.add, "avg": np.add, "max": np.maximum, "prod": np.multiply}
+_UFUNCS |= {"min": np.minimum, "band": np.bitwise_and, "bxor": np.bitwise_xor}
+_UFUNCS |= {"any": np.logical_or, "all": np.logical_and}
 _SHAPES = [(), (0,), (1,), (3,), (7, 5), (2, 3, 4), (333,), (1001,), (150, 130)]
 LAYOUTS = [
     np.array,
@@ -58,17 +60,21 @@ def leaves_of(tree):
 
 def expected_tree(trees, op):
     def fold(*leaves):
-        total = np.array(functools.reduce(_UFUNCS.get(op, np.bitwise_xor), leaves))
+        total = np.array(functools.reduce(_UFUNCS[op], leaves))
         if op != "avg":
             return total
         wide = total.astype("float32") if total.itemsize == 2 else total
         if wide.dtype.kind == "c":
             wide = wide.real
-        return np.array(wide / wide.dtype.type(len(leaves)), None if total.dtype == int else total.dtype)
+        return np.array(
+            wide / wide.dtype.type(len(leaves)), None if total.dtype == int else total.dtype
+        )
 
     return map_trees(fold, *trees)
 
 
 def assert_same_tree(tree, expected):
     assert type(tree) is type(expected) and len(leaves_of(tree)) == len(leaves_of(expected))
-    map_trees(lambda *pair: assert_array_equal(*(np.array(x, complex) for x in pair)), tree, expected)
+    map_trees(
+        lambda *pair: assert_array_equal(*(np.array(x, complex) for x in pair)), tree, expected
+    )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from aiocoll._cli.status.reading import Job, Operation, Rank, Stage, State
 from aiocoll._faults import cycles
 from aiocoll._faults.members import WORLD_CONTEXT
-from aiocoll._optypes import Kind
+from aiocoll._optypes import ANY_TAG_KEY, Kind
 
 # Nanoseconds. A younger operation is part of a job's ordinary running, and blames nobody.
 _LONG_WAIT = 250_000_000
@@ -49,9 +49,10 @@ class _Calls:
             self.latest[context] = max(self.latest[context], operation.number or 0)
         self.open = Counter((op.context, op.key) for op in rank.unfinished if not op.is_message)
         self.messages = {
-            (op.context, op.key, op.op_type.kind is Kind.SEND, op.peer)
+            (op.context, key, op.op_type.kind is Kind.SEND, op.peer)
             for op in rank.unfinished
             if op.is_message
+            for key in (op.key, ANY_TAG_KEY if op.op_type.kind is Kind.SEND else op.key)
         }
 
     def answer(self, operation: Operation, caller: int, use: int) -> bool:
@@ -64,7 +65,11 @@ class _Calls:
         if operation.op_type.kind is Kind.RECEIVE:
             return (context, key, True, caller) in self.messages
         if operation.op_type.kind is Kind.SEND:
-            return any((context, key, False, peer) in self.messages for peer in (caller, None))
+            return any(
+                (context, wanted, False, peer) in self.messages
+                for wanted in (key, ANY_TAG_KEY)
+                for peer in (caller, None)
+            )
         if operation.number is not None:
             return self.latest[context] >= operation.number
         return self.open[context, key] > use

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from aiocoll._arrays import dtypes
 from aiocoll._cli.text import plain
 from aiocoll._core.call import Outcome
-from aiocoll._optypes import MAX_TAG, NAMED_KEY, OP_TYPE_LIST, UNCHECKED_KEY, Kind, OpType
+from aiocoll._optypes import ANY, NAMED_KEY, OP_TYPE_LIST, UNCHECKED_KEY, Kind, OpType, tag_in
 from aiocoll._os import memory_files, processes
 from aiocoll._world import history
 
@@ -73,8 +73,8 @@ class Operation(NamedTuple):
         arguments = [self.subject] if self.subject else []
         if self.peer is not None or self.op_type.kind is Kind.RECEIVE:
             arguments.append(f"{self.op_type.root}={'ANY' if self.peer is None else self.peer}")
-        if self.is_message and self.key & MAX_TAG:
-            arguments.append(f"tag={self.key & MAX_TAG}")
+        if self.is_message and (tag := tag_in(self.key)):
+            arguments.append(f"tag={'ANY' if tag is ANY else tag}")
         if self.name is not None:
             arguments.append(f"name='{self.name}'")
         return f"{self.op_type.name}({', '.join(arguments)})"

@@ -17,6 +17,7 @@ typedef struct Context Context; /* the engine's side of a group */
 #define NAMED_KEY (UINT64_C(1) << 63) /* other collectives are keyed by their sequence number */
 #define TAG_KEY (UINT64_C(1) << 62)
 #define UNCHECKED_KEY (UINT64_C(1) << 61) /* with a count of the calls that skip matching */
+#define ANY_TAG_KEY (UNCHECKED_KEY - 1)   /* which no sequence number reaches */
 #define NEXT_IN_ORDER 0
 
 /* ---- Plans: built in Python, as flat arrays of these records ---- */
@@ -167,6 +168,11 @@ typedef struct Op {
     const Promotion *promotion; /* NULL if that number is in an array, whose type is fixed */
     const char *name;
     int name_bytes;
+    const char *identity; /* NULL, or one element with which to fill the output at the end */
+    bool is_array; /* of a send: one array on the host, which a receive with dtype 0 may take */
+    bool is_own;   /* of a send: the library's own, which no receive of any tag may take */
+    bool is_probe; /* of a receive: it only tells of a message, which stays queued */
+    bool folds;    /* of objects: if one is left out as an empty part, Python takes over */
     const char *note; /* of a send: it describes the message to Python. Read only while submitted */
     uint16_t note_bytes;
     const Site *site; /* read only while it is submitted */
@@ -178,13 +184,14 @@ typedef struct Op {
     Outcome outcome;
     int culprit;
     uint64_t clock; /* logical time; the same on all members after the handshake */
-    uint64_t found_dtype; /* of the message that a receive refused */
+    uint64_t found_key, found_dtype; /* of the message that a receive took, refused or saw */
     int64_t found_bytes;
     char *found_note; /* a copy of that message's note, or NULL. The binding frees it */
     uint16_t found_note_bytes;
     uint64_t finish_order;
     bool was_matched;
     bool is_deadlocked; /* Python gives the error for its timeout */
+    bool is_taken_over; /* it folds, and is STATE_DIAGNOSING until Python has finished it */
     bool was_promoted; /* view 1 has the records */
     bool was_behind; /* when it failed, its calculation stream had not reached it */
     int64_t matched_at, finished_at; /* only while tracing */

@@ -44,6 +44,8 @@ enum {
     MESSAGE_PAIRED = 4, /* it is half of a sendrecv */
     MESSAGE_HELD = 8,   /* it is matched, but another CTS will follow */
     MESSAGE_SWAP = 16,  /* it is to form one launch with a message that goes the other way */
+    MESSAGE_ARRAY = 32, /* these two are as in Op */
+    MESSAGE_OWN = 64,
 };
 enum {
     CHUNK_LENT = 1,         /* the payload is a Reference into the sender's array */
@@ -87,7 +89,7 @@ typedef struct Entry {
 
 static inline bool holds_messages(const Entry *entry)
 {
-    return (entry->node.key & (NAMED_KEY | TAG_KEY)) == TAG_KEY;
+    return (entry->node.key & (NAMED_KEY | TAG_KEY)) == TAG_KEY || entry->node.key == ANY_TAG_KEY;
 }
 
 typedef struct {
@@ -112,6 +114,8 @@ struct Context {
     struct Offloading *offloading; /* NULL until device arrays need it */
     List ops;      /* unfinished, oldest first */
     List arrivals; /* messages that are still in their senders' arrays, wholly or in part */
+    TreeNode *by_source, *by_age; /* unexpected messages of every tag, but the library's own */
+    bool has_used_any_tag;
     List entries, closers, in_engine, in_closing;
 };
 

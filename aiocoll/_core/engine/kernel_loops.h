@@ -102,7 +102,7 @@ TARGET static void NAMED(narrow_bfloat16)(const float *from, int64_t count, Half
 static const Kernels NAMED(kernels) = {
     .combine = {
         [ELEMENT_BOOL] = {NAMED(any), NAMED(any), NAMED(all), NAMED(all), NULL, NAMED(all),
-                          NAMED(any), NAMED(odd)},
+                          NAMED(any), NAMED(odd), NAMED(any), NAMED(all)},
         [ELEMENT_INT8] = INTEGER_ROW(8, int),
         [ELEMENT_INT16] = INTEGER_ROW(16, int),
         [ELEMENT_INT32] = INTEGER_ROW(32, int),

@@ -8,11 +8,12 @@ typedef struct Message {
     List in_arrivals;
     Entry *entry; /* while in its unexpected queue */
     TreeNode by_source, by_age;
+    TreeNode in_context_by_source, in_context_by_age;
     Context *context;
     int peer; /* engine rank */
     uint64_t key, dtype, order;
     int64_t bytes, received;
-    bool accepted, complete;
+    bool accepted, complete, is_array, is_own;
     uint16_t note_bytes;
     char *note; /* unless it follows the payload in `frame` */
     int64_t credit; /* owed to the sender once it is matched or dropped */
@@ -36,7 +37,8 @@ static inline int source_of(const Message *message)
 /* queues.c. The caller tidies the entry. */
 void posted_add(Entry *, Op *);
 void posted_remove(Op *);
-Op *posted_oldest_for(const Entry *, const Message *);
+/* Of the receives or probes in two entries, of which the second may be NULL. */
+Op *posted_oldest_for(const Entry *, const Entry *, const Message *, bool is_probe);
 void unexpected_add(Entry *, Message *);
 void unexpected_remove(Message *); /* does nothing if it is not queued */
 Message *unexpected_oldest(const Entry *);

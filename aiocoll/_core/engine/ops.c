@@ -40,7 +40,8 @@ Op *op_new(OpKind kind, Context *context, int64_t started, void **spare)
     Op *op = spare ? take_spare(spare, sizeof *op) : allocate(sizeof *op);
     op->kind = kind;
     op->context = context;
-    op->key = op->digest = op->dtype = op->clock = op->found_dtype = op->finish_order = 0;
+    op->key = op->digest = op->dtype = op->clock = op->finish_order = 0;
+    op->found_key = op->found_dtype = 0;
     op->count = op->matched_at = op->finished_at = op->found_bytes = 0;
     op->started = started;
     op->deadline = op->by_deadline.major = NEVER;
@@ -52,7 +53,8 @@ Op *op_new(OpKind kind, Context *context, int64_t started, void **spare)
     op->reduction = REDUCE_SUM;
     op->view_count = op->op_type = op->name_bytes = op->turn = op->axis_order = 0;
     op->scalar_type = op->note_bytes = op->found_note_bytes = 0;
-    op->found_note = NULL;
+    op->identity = op->found_note = NULL;
+    op->is_array = op->is_own = op->is_probe = op->folds = op->is_taken_over = false;
     op->has_own_deadline = op->is_deadlocked = false;
     op->promotion = NULL;
     op->owner = NULL;
@@ -248,6 +250,8 @@ static bool needs_diagnosis(const Op *op)
     /* Another member's word of a departure can outrun the goodbye, which gives the reason. */
     if (op->outcome == OUTCOME_PEER_GONE)
         return presence_of(op->context, op->culprit) == PRESENT;
+    if (op->outcome == OUTCOME_SUCCESS)
+        return op->is_taken_over;
     return op->outcome == OUTCOME_MISMATCH || op->outcome == OUTCOME_TIMEOUT;
 }
 

@@ -64,8 +64,22 @@ static void turn_to_device(Engine *engine, Op *op)
     }
 }
 
+static void fill_with_identity(const Op *op)
+{
+    const View *output = &op->views[op->plan->inlining.output];
+    char tile[4096];
+    for (int64_t at = 0; at < smaller(sizeof tile, output->bytes); at += output->itemsize)
+        memcpy(tile + at, op->identity, output->itemsize);
+    for (int64_t at = 0; at < output->bytes; at += sizeof tile)
+        view_write(output, at, smaller(sizeof tile, output->bytes - at), tile);
+}
+
 void end_data_phase(Engine *engine, Op *op, Outcome outcome, int culprit)
 {
+    if (op->identity && outcome == OUTCOME_SUCCESS && !op->was_promoted)
+        fill_with_identity(op);
+    for (int i = 0; op->folds && outcome == OUTCOME_SUCCESS && i < op->context->size; i++)
+        op->is_taken_over |= !op->uneven->received[i].bytes;
     if (outcome == OUTCOME_SUCCESS && (op->task || op->collective.flags & HANDSHAKE_OFFLOADED))
         turn_to_device(engine, op);
     else

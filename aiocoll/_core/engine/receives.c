@@ -94,16 +94,25 @@ static void copy_note(Op *op, const Message *message)
                          : NULL;
 }
 
-/* Either way the op is no longer posted. False: it has failed, and the message is still free. */
+/* Either way the op is no longer posted. False: it is over, and the message is still free. */
 static bool match(Engine *engine, Op *op, Message *message)
 {
     const View *view = op->views;
     posted_remove(op);
     op->peer = source_of(message);
+    op->found_key = message->key;
     op->found_dtype = message->dtype;
     op->found_bytes = message->bytes;
-    if (message->dtype != op->dtype || (!view->unsized && message->bytes != view->bytes)) {
+    bool fits = op->dtype ? message->dtype == op->dtype : message->is_array;
+    fits = fits && (view->unsized || message->bytes == view->bytes);
+    if (!fits || !op->dtype)
         copy_note(op, message);
+    if (op->is_probe) {
+        op_matched(engine, op);
+        op_finish(engine, op, OUTCOME_SUCCESS, ANY_RANK);
+        return false;
+    }
+    if (!fits) {
         op_finish(engine, op, OUTCOME_MISMATCH, op->peer);
         return false;
     }
@@ -141,16 +150,25 @@ static bool match(Engine *engine, Op *op, Message *message)
     return true;
 }
 
-/* Gives the message to the oldest receive that wants it, or else queues it by age. */
+/* Gives the message to the oldest receive that wants it, or else queues it by age, and shows it to
+   the probes. */
 static void present(Engine *engine, Message *message)
 {
-    Entry *entry = entry_require(engine, message->context, message->key);
-    for (Op *op; (op = posted_oldest_for(entry, message));)
-        if (match(engine, op, message)) {
-            entry_tidy(engine, entry);
-            return;
-        }
-    unexpected_add(entry, message);
+    Context *context = message->context;
+    Entry *entry = entry_require(engine, context, message->key), *of_any_tag = NULL;
+    if (context->has_used_any_tag && !message->is_own)
+        of_any_tag = entry_find(engine, context->node.key, ANY_TAG_KEY);
+    bool is_taken = false;
+    for (Op *op; !is_taken && (op = posted_oldest_for(entry, of_any_tag, message, false));)
+        is_taken = match(engine, op, message);
+    if (!is_taken) {
+        unexpected_add(entry, message);
+        for (Op *probe; (probe = posted_oldest_for(entry, of_any_tag, message, true));)
+            match(engine, probe, message);
+    }
+    entry_tidy(engine, entry);
+    if (of_any_tag)
+        entry_tidy(engine, of_any_tag);
 }
 
 /* A member whose departure ends this unmatched receive, or ANY_RANK. */
@@ -200,10 +218,13 @@ static void post(Engine *engine, Op *op)
     Entry *entry = entry_require(engine, op->context, op->key);
     posted_add(entry, op);
     Message *found = unexpected_oldest_for(entry, op);
+    Entry *its_entry = found ? found->entry : entry;
     if (found)
         match(engine, op, found);
     else
         fail_if_deserted(engine, op);
+    if (its_entry != entry)
+        entry_tidy(engine, its_entry);
     entry_tidy(engine, entry);
 }
 
@@ -211,6 +232,7 @@ void receive_start(Engine *engine, Op *op)
 {
     op->receive.source = op->peer;
     op->receive.order = ++engine->receives_seen;
+    op->context->has_used_any_tag |= op->key == ANY_TAG_KEY;
     if (op->context->departures) /* a message to itself may be all that is still to come */
         while (frames_receive_from(engine, engine->peers[engine->settings.rank].link, NULL)) {}
     post(engine, op);
@@ -274,6 +296,8 @@ static void accept_rts(Engine *engine, ReceivedFrame *frame)
     *message = (Message){.context = context, .peer = frame->peer, .key = header->key,
                          .dtype = header->digest, .bytes = header->clock,
                          .order = ++engine->messages_seen, .spill = NO_SPILL,
+                         .is_array = header->flags & MESSAGE_ARRAY,
+                         .is_own = header->flags & MESSAGE_OWN,
                          .is_offloaded = header->flags & MESSAGE_OFFLOADED,
                          .is_paired = header->flags & MESSAGE_PAIRED};
     list_init(&message->in_arrivals);
