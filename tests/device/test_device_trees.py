@@ -55,7 +55,9 @@ async def test_against_numpy(world, cupy):
 
 async def test_scalars_are_there_when_a_blocking_call_returns(world, cupy):
     for keyword in "sync_op", "use_calc_stream":
-        result = world.all_reduce({"x": cupy.ones(3), "n": world.rank + 1}, **{keyword: True}).wait()
+        result = world.all_reduce(
+            {"x": cupy.ones(3), "n": world.rank + 1}, **{keyword: True}
+        ).wait()
         assert result["n"] == 3 and result["x"].tolist() == [2, 2, 2]
 
 

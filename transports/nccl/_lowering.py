@@ -23,6 +23,7 @@ NCCL_TYPES = (
 NCCL_OPS = ("sum", "prod", "max", "min", "avg")
 _BYTE = NCCL_TYPES.index("uint8")
 _ON_BOOL = {"sum": "max", "max": "max", "bor": "max", "prod": "min", "min": "min", "band": "min"}
+_ON_BOOL |= {"any": "max", "all": "min"}
 _UFUNCS = {
     "sum": "add",
     "avg": "add",
@@ -32,6 +33,8 @@ _UFUNCS = {
     "band": "bitwise_and",
     "bor": "bitwise_or",
     "bxor": "bitwise_xor",
+    "any": "bitwise_or",
+    "all": "bitwise_and",
 }
 
 
@@ -84,6 +87,12 @@ def must_copy_input(call: DeviceCall, rank: int) -> bool:
     if op_type.deals:
         return op_type.gathers or out.address != x.address + rank * out.nbytes
     return x.address != out.address + rank * x.nbytes * op_type.gathers
+
+
+def _known(dtype: Dtype) -> Dtype:
+    """From torch, bfloat16 has only a stand-in."""
+    is_bfloat16 = dtypes.name_of(dtype) == "bfloat16"
+    return np.dtype(importlib.import_module("ml_dtypes").bfloat16) if is_bfloat16 else dtype
 
 
 def _accumulate(xp: Any, rows: CupyArray, wide: CupyArray, op: ReduceOp) -> None:
@@ -218,13 +227,18 @@ class Lowering:
             self._exchange({call.peer: total}, results if self._rank == call.peer else {})
         elif name == "scan":
             self._exchange(rows, results)
+        elif name == "exclusive_scan":
+            earlier = {peer: rows[peer - 1] for peer in self._everyone[1:]}
+            self._exchange(earlier, results if self._rank else {})
+            if not self._rank:
+                array = program.dense(out.pointer, [out.nbytes // dtype.itemsize], _known(dtype))
+                identity = dtypes.identity(dtype, call.request.reduce_op).item()
+                program.add_kernel(functools.partial(array.fill, identity))
         else:
             self._exchange(dict.fromkeys(self._everyone, total), results)
 
     def _fold(self, table: Span, dtype: Dtype, op: ReduceOp) -> None:
-        program, name = self._program, dtypes.name_of(dtype)
-        if name == "bfloat16":  # From torch, it has only a stand-in.
-            dtype = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+        program, name, dtype = self._program, dtypes.name_of(dtype), _known(dtype)
         shape = [self._size, table.nbytes // self._size // dtype.itemsize]
         rows = wide = program.dense(table.pointer, shape, dtype)
         if name in ("float16", "bfloat16"):
