@@ -5,7 +5,7 @@ from aiocoll._arrays.descriptor cimport Extent
 
 cdef extern from "engine.h" nogil:
     const int64_t NEVER, MICROSECOND, MILLISECOND, SECOND
-    const uint64_t NAMED_KEY, TAG_KEY
+    const uint64_t NAMED_KEY, TAG_KEY, ANY_TAG_KEY
     const int ANY_RANK, MAX_IN_FLIGHT, HEADER_BYTES, NO_ROWS, NO_MISFIT
 
     int64_t clock_now()
@@ -14,27 +14,41 @@ cdef extern from "engine.h" nogil:
     void *allocate_zeroed(size_t)
 
     ctypedef enum Element:
+        ELEMENT_UINT8
+        ELEMENT_BFLOAT16
+        ELEMENT_FLOAT64
         ELEMENT_OPAQUE
         ELEMENT_KINDS
     ctypedef enum Reduction:
         REDUCE_SUM
         REDUCE_PROD
         REDUCE_AVG
+        REDUCE_BOR
+        REDUCE_ANY
         REDUCE_KINDS
     const char *kernels_select(const char *)
     bint reduction_defined(Element, Reduction)
+    bint is_half(Element)
+    ctypedef struct Fold:
+        Element element
+        Reduction reduction
+        int terms
+        const void *is_partial
+    void c_reduce "reduce"(const Fold *, const char **, int, int64_t, char *, char *)
 
     ctypedef struct View:
         char *data
         int64_t bytes, itemsize
         View *segments
-        bint scattered, unsized
+        bint scattered, unsized, is_mixed
+        int element, reduction
     void view_init(View *, char *, int64_t, int, const intptr_t *, const intptr_t *,
                    const uint32_t *)
     void view_init_dense(View *, char *, int64_t, int64_t)
     void view_init_segments(View *, int, int64_t)
     void view_join(View *)
     View *view_append(View *, char *, int64_t)
+    char *allocate_payload(int64_t)
     void view_clear(View *)
     void view_set_flattened(View *, bint)
 
@@ -76,6 +90,7 @@ cdef extern from "engine.h" nogil:
         STATE_LAUNCHED
     ctypedef enum Outcome:
         OUTCOME_SUCCESS
+        OUTCOME_MISMATCH
         OUTCOME_CLOSED
         OUTCOME_WITHDRAWN
 
@@ -105,7 +120,7 @@ cdef extern from "engine.h" nogil:
 
     ctypedef struct Op:
         OpKind kind
-        uint64_t key, digest, dtype, clock, found_dtype, finish_order
+        uint64_t key, digest, dtype, clock, found_key, found_dtype, finish_order
         int64_t count, started, deadline, found_bytes, matched_at, finished_at
         int peer, view_count, op_type, name_bytes, culprit, turn
         View *views
@@ -114,6 +129,11 @@ cdef extern from "engine.h" nogil:
         Element element
         Reduction reduction
         const char *name
+        const char *note
+        const char *identity
+        bint is_array, is_own, is_probe, folds, is_taken_over
+        char *found_note
+        int note_bytes, found_note_bytes
         void *owner
         void *task
         Outcome outcome

@@ -17,6 +17,7 @@ cdef class Group:
     cdef Engine engine
     cdef Context *context
     cdef int64_t timeout
+    cdef int64_t largest_gathered  # Bytes of an object, for a fold.
     cdef int default_sync  # -1: by whether a loop is running
     cdef dict plans
     cdef list recent  # Requests, by `recent_index`.
@@ -39,6 +40,7 @@ cdef class Group:
         for code, op_type in enumerate(OP_TYPE_LIST):
             limits = planner.size_limits(op_type) or [-1, NEVER]
             self.size_limits[code][0], self.size_limits[code][1] = limits
+        self.largest_gathered = 4 * planner.inline_bytes // min(self.size, 256)
         self.timeout = parse_duration(timeout)
         self.default_sync = -1 if sync_op is None else bool(sync_op)
         cdef cnp.ndarray table = np.array(members, dtype=np.intc)
@@ -56,11 +58,13 @@ cdef class Group:
     cdef const Plan *plan_for(self, Request request) except NULL:
         # Between devices, a dense collective's data moves by other means, after a handshake.
         cdef int code = request.code
-        if request.on_device and TRAITS[code].data == DENSE and not side_of(self).stages:
+        cdef bint has_out = request.target is not None and request.target is not request.source
+        if request.tree is not None:
+            has_out = request.out_tree is not None and request.out_tree is not request.tree
+        elif request.on_device and TRAITS[code].data == DENSE and not side_of(self).stages:
             return self.plan_of(BARRIER, 0, False, SMALL)
         cdef int64_t *limits = self.size_limits[code]
         cdef int size = (request.nbytes > limits[0]) + (request.nbytes > limits[1])
-        cdef bint has_out = request.target is not None and request.target is not request.source
         return self.plan_of(code, max(request.root, 0), TRAITS[code].in_place and not has_out, size)
 
     cdef const Plan *plan_of(self, int code, int root, bint in_place, int size) except NULL:
@@ -153,14 +157,19 @@ cdef class Group:
         if not request.is_reusable:
             operation.value, operation.make_value = request.result, request.finish
         if request.parts is not None:
+            op.folds, operation.deadline = TRAITS[request.code].folds, op.deadline
             operation.has_payloads = request.on_device or (
                 request.received_count and request.outputs is None
             )
             return attach_parts(operation, request)
+        if request.tree is not None:
+            return attach_trees(operation, request)
         if type(request.subject) is Descriptor:
             array = <Descriptor>request.subject
             op.dtype, op.count = array.data_type.code, array.size
             op.element, op.reduction = <Element>array.data_type.element, request.reduction
+        if request.identity is not None:
+            op.identity = request.identity
         if request.scalar_type:
             op.scalar_type = request.scalar_type
             if request.promotion.plan:
@@ -228,7 +237,9 @@ cdef class Group:
     cdef Operation new_message(self, OpKind kind, int code, peer, tag, sync_op, use_calc_stream,
                                timeout):
         cdef Operation operation = self.begin(kind, code, sync_op, use_calc_stream, None)
-        operation.op.key = parse_tag(tag)
+        operation.op.key, operation.op.is_own = parse_tag(tag), type(tag) is OWN_TAG
+        if kind == OP_SEND and tag is ANY_SOURCE:
+            raise TypeError("a message is sent with one tag; only a receive may have tag=ANY")
         if peer is None:
             op_skip(operation.op)
             operation.consumed = True
@@ -244,6 +255,10 @@ cdef class Group:
         if operation.is_over():
             operation.value = x if writes else None
             return False
+        if x is None and writes:
+            return load_open_receive(operation)
+        if is_tree(x):
+            return load_tree_message(operation, x, receive)
         cdef int index = recent_index(SEND, x, None, None)
         if index >= 0 and may_write(receive, x):
             index = -1
@@ -255,6 +270,8 @@ cdef class Group:
         cdef Descriptor array = describe(x, writes) if request is None else request.source
         operation.subject = array
         operation.op.dtype, operation.op.count = array.data_type.code, array.size
+        if not writes:
+            describe_send(operation, array)
         if request is not None and request.is_reusable:
             operation.input, operation.value = x, x if writes else None
             return attach_plain(operation, operation.views, x, array, writes)

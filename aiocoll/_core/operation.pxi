@@ -13,13 +13,15 @@ cdef class Operation(Future):
     cdef Request request
     cdef object input  # If the request does not keep it alive.
     cdef object subject  # The array that a description of the call shows, or that description.
+    cdef readonly Tree tree
     cdef object make_value
     cdef unsigned long maker  # The thread that is making the result, or 0.
     cdef object made  # A lock that is held until it stops, if another thread waits for that.
     cdef list kept, payloads
-    cdef bytes name
+    cdef bytes name, note
     cdef object code
     cdef int instruction, declared_peer
+    cdef int64_t deadline  # Of a fold. The engine drops its own when Python takes over.
     cdef bint submitted, synchronous, explicitly_async, evaluated
     cdef bint has_payloads  # The result is made of memory that the engine allocates.
     cdef bint on_calc_stream
@@ -46,6 +48,8 @@ cdef class Operation(Future):
             view_clear(&self.op.views[index])
         if self.op.uneven:
             free(self.op.uneven)
+        if self.op.found_note:
+            free(self.op.found_note)
         op_release(self.op, &spare_op)
 
     cdef object keep(self, thing):
@@ -210,8 +214,12 @@ cdef class Operation(Future):
             arrived = self.on_device.arrived()
             return arrived[0] if arrived and type(arrived[0]) is not tuple else self.value
         if self.op.uneven:
-            return result_of_parts(self)
+            return result_of_fold(self) if self.op.folds else result_of_parts(self)
+        if self.op.is_probe:
+            return envelope_of(self)
         self.payloads = self.payloads or [take_payload(self.views)]
+        if not self.op.dtype:
+            return array_of_message(self, self.payloads[0])
         return load_object(self, self.payloads[0], self.op.peer)
 
     cdef object explain(self):
@@ -349,6 +357,17 @@ cdef class Operation(Future):
             return None
         return None if self.op.peer == ANY_RANK else self.op.peer
 
+    def tag(self):
+        is_found = self.source() is not None and self.op.found_key
+        return self.op.found_key ^ TAG_KEY if is_found else None
+
+    def take_over(self):
+        """Of a fold whose objects were too large to gather, which is now Python's to finish."""
+        self.group._fold_in_rounds(
+            self, functools.partial(own_object, self), self.request.fn,
+            (self.deadline - clock_now()) / 1e9
+        )
+
     def setting(self):
         if self.on_device is None:
             return contextlib.nullcontext
@@ -393,7 +412,11 @@ cdef class Operation(Future):
         cdef int communicator = task_communicator(task) if task else -1
         cdef bint is_aborted = task and task_is_spoilt(task)
         op.was_behind = task_is_behind(task) if self.op.task else self.op.was_behind
+        cdef bint is_other_tree = self.tree is not None and op.outcome == OUTCOME_MISMATCH
         engine_unlock(engine.c)
+        misfit = describe_misfit(self) if has_misfit else ""
+        if is_other_tree and self.op.kind == OP_RECEIVE and dtypes.is_tree(op.found_dtype):
+            misfit = trees.misfit(self.tree.nodes(), self.found_note())
         return {
             "is_on_device": op.was_matched and task != NULL, "is_behind": op.was_behind,
             "communicator": communicator, "is_aborted": is_aborted,
@@ -401,8 +424,11 @@ cdef class Operation(Future):
             "was_matched": op.was_matched, "found_dtype": op.found_dtype,
             "found_bytes": op.found_bytes, "matched_at": op.matched_at,
             "finished_at": op.finished_at, "partner": None if op.peer == ANY_RANK else op.peer,
-            "misfit": describe_misfit(self) if has_misfit else "",
+            "misfit": misfit,
         }
+
+    cdef bytes found_note(self):
+        return self.op.found_note[: self.op.found_note_bytes] if self.op.found_note else b""
 
 
 use_free_list(Operation)

@@ -64,7 +64,7 @@ static uint8_t choose_way(const Chunk *chunk, int output)
     return CHUNK_LENT | (chunk->ports[output].flags & PORT_ANSWERED ? CHUNK_WANTS_ANSWER : 0);
 }
 
-/* False if a lender has taken its array back. */
+/* False if a lender has taken its array back, or a chunk is damaged. */
 static bool find_inputs(Engine *engine, const Chunk *chunk)
 {
     bool found = true;
@@ -75,7 +75,11 @@ static bool find_inputs(Engine *engine, const Chunk *chunk)
             continue;
         ReceivedFrame *frame = next_chunk(stream);
         engine->inputs[i] = frame->payload;
-        if (frame->header.flags & CHUNK_ANSWERED) {
+        if (!frame->header.flags && !check_length(engine, frame, bytes_at(chunk, i))) {
+            frame->header.flags |= CHUNK_TAKEN_BACK;
+            op_schedule(engine, chunk->op);
+            found = false;
+        } else if (frame->header.flags & CHUNK_ANSWERED) {
             engine->inputs[i] = address_at(chunk, chunk->state->target);
         } else if (frame->header.flags & CHUNK_LENT) {
             Reference reference;
@@ -102,22 +106,28 @@ static inline bool is_on_network(const Engine *engine, const Chunk *chunk, int p
     return engine->peers[chunk->op->context->members[chunk->ports[port].peer]].network;
 }
 
-/* Makes the result once, in place where it can be, and copies it to the other outputs. Those on
-   the network are sent from where it is, which this returns. */
-static const char *compute(Engine *engine, const Chunk *chunk)
+/* The part of a chunk that lies in one array on each side. */
+typedef struct {
+    const View *source, *target;
+    int64_t source_offset, target_offset, bytes;
+    Element element;
+    Reduction reduction;
+} Slice;
+
+/* Makes the result once, in place where it can be, and copies it to the other outputs. If it is the
+   whole chunk, those on the network are sent from where it is. */
+static void compute_slice(Engine *engine, const Chunk *chunk, const Slice *slice)
 {
-    Op *op = chunk->op;
     const StepState *state = chunk->state;
-    const View *source = local_view(chunk, state->source);
-    const View *target = local_view(chunk, state->target);
-    int64_t bytes = chunk->bytes;
+    const View *source = slice->source, *target = slice->target;
+    int64_t bytes = slice->bytes;
     bool only_copies = chunk->input_count == 1 && chunk->step->terms == 1;
     char *partial = NULL;
     bool has_network = false;
     Place places[chunk->port_count];
     int count = 0;
     if (target && !target->scattered)
-        places[count++] = (Place){address_at(chunk, state->target), chunk->run->exceeds_cache};
+        places[count++] = (Place){target->data + slice->target_offset, chunk->run->exceeds_cache};
     for (int i = chunk->input_count; i < chunk->port_count; i++) {
         const PortState *stream = &chunk->streams[i];
         if (chunk->ports[i].peer == LOCAL || stream->flags & CHUNK_LENT)
@@ -126,7 +136,7 @@ static const char *compute(Engine *engine, const Chunk *chunk)
             partial = stream->room;
         else if (stream->flags & CHUNK_ANSWERED)
             places[count++] = (Place){(char *)engine->inputs[input_to_answer(chunk, i)], false};
-        else if (is_on_network(engine, chunk, i))
+        else if (is_on_network(engine, chunk, i) && bytes == chunk->bytes)
             has_network = true;
         else
             places[count++] = (Place){stream->room, stream->room_is_cold};
@@ -134,11 +144,10 @@ static const char *compute(Engine *engine, const Chunk *chunk)
     if ((has_network || (target && target->scattered)) && !count && !only_copies)
         places[count++] = (Place){engine->scratch[1], false};
 
-    Fold fold = {op->element, op->reduction, chunk->step->terms, engine->inputs_partial};
+    Fold fold = {slice->element, slice->reduction, chunk->step->terms, engine->inputs_partial};
     if (source) {
         char *scratch = only_copies && count ? places[0].address : engine->scratch[0];
-        engine->inputs[state->source] =
-            readable(source, offset_at(chunk, state->source), bytes, scratch);
+        engine->inputs[state->source] = readable(source, slice->source_offset, bytes, scratch);
     }
 
     const char *result = engine->inputs[0];
@@ -160,11 +169,55 @@ static const char *compute(Engine *engine, const Chunk *chunk)
         if (place->address != result)
             (place->is_cold ? copy_past_cache : copy_bytes)(place->address, result, bytes);
     if (target && target->scattered)
-        view_write(target, offset_at(chunk, state->target), bytes, result);
-    return result;
+        view_write(target, slice->target_offset, bytes, result);
+    for (int i = chunk->input_count; has_network && i < chunk->port_count; i++)
+        if (!is_partial(chunk, i))
+            chunk->streams[i].payload = result;
 }
 
-static void send_output(Engine *engine, const Chunk *chunk, int output, const char *result)
+/* Gives the array that holds the slice's start at this local port, and ends the slice with it. */
+static inline const View *narrow(const Chunk *chunk, int port, int64_t done, Slice *slice,
+                                 int64_t *offset)
+{
+    const View *view = local_view(chunk, port);
+    if (view)
+        *offset = offset_at(chunk, port) + done;
+    if (!view || !view->segments)
+        return view;
+    const View *segment = view_segment_at(view, offset);
+    slice->bytes = smaller(slice->bytes, segment->bytes - *offset);
+    if (view->is_mixed) {
+        slice->element = segment->element;
+        slice->reduction = segment->reduction;
+    }
+    return segment;
+}
+
+/* Slice by slice, so that arrays that are joined need no copy to bring them together. */
+static void compute(Engine *engine, const Chunk *chunk)
+{
+    const Op *op = chunk->op;
+    for (int64_t done = 0;;) {
+        Slice slice = {.bytes = chunk->bytes - done, op->element, op->reduction};
+        slice.source = narrow(chunk, chunk->state->source, done, &slice, &slice.source_offset);
+        slice.target = narrow(chunk, chunk->state->target, done, &slice, &slice.target_offset);
+        compute_slice(engine, chunk, &slice);
+        if ((done += slice.bytes) == chunk->bytes)
+            return;
+        for (int i = 0; i < chunk->port_count; i++) {
+            if (chunk->ports[i].peer == LOCAL)
+                continue;
+            int64_t used = is_partial(chunk, i) ? partial_bytes(op->element, slice.bytes)
+                                                : slice.bytes;
+            if (i < chunk->input_count)
+                engine->inputs[i] += used;
+            else if (!chunk->streams[i].flags)
+                chunk->streams[i].room += used;
+        }
+    }
+}
+
+static void send_output(Engine *engine, const Chunk *chunk, int output)
 {
     const Op *op = chunk->op;
     PortState *stream = &chunk->streams[output];
@@ -180,8 +233,7 @@ static void send_output(Engine *engine, const Chunk *chunk, int output, const ch
     }
     int peer = op->context->members[chunk->ports[output].peer];
     if (is_on_network(engine, chunk, output))
-        frame_commit_from(engine, peer, &header, is_partial(chunk, output) ? stream->room : result,
-                          bytes_at(chunk, output),
+        frame_commit_from(engine, peer, &header, stream->payload, bytes_at(chunk, output),
                           chunk->state->done + chunk->bytes == chunk->state->bytes);
     else
         frame_commit(engine, peer, &header, bytes_at(chunk, output));
@@ -202,14 +254,16 @@ bool chunk_move(Engine *engine, Op *op, int index, int64_t bytes)
         stream->flags = choose_way(&chunk, i);
         if (!(stream->room = frame_reserve(engine, peer, bytes_at(&chunk, i), op)))
             return false;
+        stream->payload = stream->room;
         stream->room_is_cold = engine->peers[peer].link->room_is_cold;
     }
 
     bool found = find_inputs(engine, &chunk);
-    const char *result = found && bytes ? compute(engine, &chunk) : NULL;
+    if (found && bytes)
+        compute(engine, &chunk);
     for (int i = chunk.input_count; found && i < chunk.port_count; i++)
         if (chunk.ports[i].peer != LOCAL)
-            send_output(engine, &chunk, i, result);
+            send_output(engine, &chunk, i);
     for (int i = 0; i < chunk.input_count; i++) /* only now: the result may be a lent input */
         visit_end(&chunk.streams[i].visit);
     return found;

@@ -4,8 +4,8 @@
 /* Where piece `part` of `parts` begins. Pieces are whole elements, and equal where they can be. */
 static int64_t piece_start(const View *view, int32_t part, int32_t parts)
 {
-    if (parts == 1 || view->bytes == 0)
-        return part * view->bytes;
+    if (part == 0 || part == parts || view->bytes == 0) /* a mixed view may end in narrower ones */
+        return part ? view->bytes : 0;
     int64_t count = view->bytes / view->itemsize;
     return (count / parts * part + count % parts * part / parts) * view->itemsize;
 }
@@ -63,7 +63,7 @@ static void start_step(Engine *engine, Op *op, int index)
     else if (is_on_loan(run, ports, state->target))
         state->lent = state->target;
     for (int i = step->input_count; state->lent >= 0 && i < port_count; i++)
-        streams[i].may_lend = ports[i].peer != LOCAL
+        streams[i].may_lend = ports[i].peer != LOCAL && !peer_at(engine, op, &ports[i])->network
                               && loan_reaches(&run->loans[ports[state->lent].index],
                                               peer_at(engine, op, &ports[i])->process);
 }
@@ -144,10 +144,10 @@ char *run_place(Op *op, int member, int channel, int64_t bytes)
     const Step *step = &op->plan->steps[index];
     const StepState *state = &run->steps[index];
     if (step->input_count > 1 || step->terms > 1 || step->trails || state->target < 0
-        || step->guard_offset >= 0 || state->finished)
+        || state->finished)
         return NULL;
-    for (int i = index; i > run->first_unfinished; i--)
-        if (op->plan->steps[i].begins_phase)
+    for (int i = index; i > run->first_unfinished; i--) /* an action may yet size its view */
+        if (op->plan->steps[i].begins_phase || op->plan->steps[i - 1].action)
             return NULL;
     int target = step->first_port + state->target;
     const View *view = view_at(op, ports_of(op->plan)[target].index);
@@ -155,9 +155,12 @@ char *run_place(Op *op, int member, int channel, int64_t bytes)
     ReceivedFrame *frame;
     LIST_EACH(frame, &stream->arrived, ReceivedFrame, in_queue)
         offset += frame->bytes;
-    if (view->scattered || bytes != chunk_bytes_at(run, state, offset))
+    if (bytes != chunk_bytes_at(run, state, offset))
         return NULL;
-    return view->data + run->ports[target].offset + offset;
+    offset += run->ports[target].offset;
+    if (view->segments)
+        view = view_segment_at(view, &offset);
+    return view->scattered || offset + bytes > view->bytes ? NULL : view->data + offset;
 }
 
 void run_frame(Engine *engine, Op *op, ReceivedFrame *frame)

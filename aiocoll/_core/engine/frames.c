@@ -277,19 +277,21 @@ static void dispatch(Engine *engine, ReceivedFrame *frame)
 static void accept_frame(Engine *engine, Link *link, const Frame *raw)
 {
     Peer *peer = &engine->peers[raw->peer];
-    if (peer->lost || raw->lost
-        || (peer->network
-            && !is_well_formed(engine, raw->peer, &(Header){.raw = raw->header}, raw->bytes))) {
+    bool is_damaged = peer->network && !peer->lost && !raw->lost
+                      && !is_well_formed(engine, raw->peer, &(Header){.raw = raw->header},
+                                         raw->bytes);
+    if (is_damaged)
+        peer->network->drop(link, raw->peer);
+    if (peer->lost || is_damaged) {
         if (!raw->lost && raw->token)
             link->release(link, raw->peer, raw->token);
-        if (!peer->lost && !raw->lost)
-            peer->network->drop(link, raw->peer);
-        if (!peer->lost) {
-            peer->has_left = raw->has_left;
-            frames_forget_peer(engine, raw->peer);
-            contexts_lose_peer(engine, raw->peer);
-            mailbox_ring(engine->service);
-        }
+        return;
+    }
+    if (raw->lost) {
+        peer->has_left = raw->has_left;
+        frames_forget_peer(engine, raw->peer);
+        contexts_lose_peer(engine, raw->peer);
+        mailbox_ring(engine->service);
         return;
     }
 

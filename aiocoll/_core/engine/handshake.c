@@ -174,6 +174,9 @@ static void hear(Engine *engine, Op *op, ReceivedFrame *frame, bool was_waiting)
         bool late = header->channel == OUTCOME_TIMEOUT && !was_waiting;
         Outcome outcome = late ? OUTCOME_TOO_LATE : (Outcome)header->channel;
         become_tombstone(engine, op, outcome, header->aux);
+    } else if (engine->network && carries_payload(op)
+               && !check_length(engine, frame, inline_bytes_in(op, frame))) {
+        become_tombstone(engine, op, OUTCOME_PEER_GONE, op->context->member_of[frame->peer]);
     }
 }
 

@@ -49,6 +49,22 @@ static int64_t locate(const Op *op, int ranks, const char **contributions)
     return total;
 }
 
+int64_t inline_bytes_in(const Op *op, const ReceivedFrame *handshake)
+{
+    const Context *context = op->context;
+    int64_t stride = 1, total = 0;
+    while (stride * context->radix <= handshake->distance)
+        stride *= context->radix;
+    int64_t end = smaller(handshake->distance + stride, context->size);
+    for (int distance = handshake->distance; distance < end; distance++) {
+        int member = wrapped(context, context->rank + distance);
+        if (op->uneven && contributes(op, member) && total + BUNDLE_HEAD > handshake->bytes)
+            return -1;
+        total += size_at(op, member, handshake->payload + total);
+    }
+    return total;
+}
+
 int64_t inline_bytes(Engine *engine, const Op *op, int ranks)
 {
     int64_t own = size_at(op, op->context->rank, NULL);
@@ -70,6 +86,19 @@ void inline_write(const Op *op, char *to, int64_t bytes)
     }
 }
 
+static void reduce_by_segment(const View *model, const char **inputs, int count, char *result)
+{
+    for (int i = 0; i < model->segment_count; i++) {
+        const View *segment = &model->segments[i];
+        if (!segment->bytes)
+            continue;
+        reduce(&(Fold){segment->element, segment->reduction, count}, inputs, count, segment->bytes,
+               result + segment->start, NULL);
+        for (int input = 0; input < count; input++)
+            inputs[input] += segment->bytes;
+    }
+}
+
 static void finish_dense(Engine *engine, Op *op, const char **contributions)
 {
     const Inlining *inlining = &op->plan->inlining;
@@ -85,7 +114,10 @@ static void finish_dense(Engine *engine, Op *op, const char **contributions)
     const char **inputs = contributions + inlining->first;
     if (inlining->reduces) {
         char *result = output->scattered ? engine->scratch[1] : output->data;
-        reduce(&(Fold){op->element, op->reduction, count}, inputs, count, bytes, result, NULL);
+        if (output->is_mixed)
+            reduce_by_segment(output, inputs, count, result);
+        else
+            reduce(&(Fold){op->element, op->reduction, count}, inputs, count, bytes, result, NULL);
         view_write(output, 0, bytes, result);
     } else {
         for (int i = 0; i < count; i++)

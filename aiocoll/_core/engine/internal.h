@@ -13,7 +13,7 @@ typedef enum {
     FRAME_ACK,   /* clock, channel; digest: chunks read so far */
     FRAME_ORDER, /* clock; digest: a time for its launch */
     /* Messages. `aux` is the sender's number for the transfer. */
-    FRAME_RTS, /* key: tag; digest: dtype; clock: bytes; flags */
+    FRAME_RTS, /* key: tag; digest: dtype; clock: bytes; flags; channel: bytes of its note */
     FRAME_CTS, /* between devices also channel: communicator; clock: a time; flags */
     FRAME_GO,  /* channel: communicator; clock: the time of its launch */
     FRAME_PIECE,
@@ -44,12 +44,14 @@ enum {
     MESSAGE_PAIRED = 4, /* it is half of a sendrecv */
     MESSAGE_HELD = 8,   /* it is matched, but another CTS will follow */
     MESSAGE_SWAP = 16,  /* it is to form one launch with a message that goes the other way */
+    MESSAGE_ARRAY = 32, /* these two are as in Op */
+    MESSAGE_OWN = 64,
 };
 enum {
     CHUNK_LENT = 1,         /* the payload is a Reference into the sender's array */
     CHUNK_WANTS_ANSWER = 2, /* where the reader may write its result */
     CHUNK_ANSWERED = 4,     /* no payload: it has been written there */
-    CHUNK_TAKEN_BACK = 8,   /* the reader's own mark, on a lent one */
+    CHUNK_TAKEN_BACK = 8,   /* the reader's own mark, on one that it cannot use */
 };
 
 typedef union {
@@ -87,7 +89,7 @@ typedef struct Entry {
 
 static inline bool holds_messages(const Entry *entry)
 {
-    return (entry->node.key & (NAMED_KEY | TAG_KEY)) == TAG_KEY;
+    return (entry->node.key & (NAMED_KEY | TAG_KEY)) == TAG_KEY || entry->node.key == ANY_TAG_KEY;
 }
 
 typedef struct {
@@ -113,6 +115,8 @@ struct Context {
     struct Offloading *offloading; /* NULL until device arrays need it */
     List ops;      /* unfinished, oldest first */
     List arrivals; /* messages that are still in their senders' arrays, wholly or in part */
+    TreeNode *by_source, *by_age; /* unexpected messages of every tag, but the library's own */
+    bool has_used_any_tag;
     List entries, closers, in_engine, in_closing;
 };
 
@@ -217,6 +221,7 @@ void received_free_all(Engine *, List *);
 
 /* frame_checks.c */
 bool is_well_formed(const Engine *, int peer, const Header *, int64_t bytes);
+bool check_length(Engine *, const ReceivedFrame *, int64_t bytes); /* if not, its peer is dropped */
 
 /* This rank is about to wait for that member, and so must hear if it leaves. */
 static inline void expect_member(Engine *engine, const Context *context, int member)
@@ -272,10 +277,12 @@ bool ordering_advance(Engine *, Op *); /* whether its time is decided */
 /* inline.c */
 int64_t inline_total(const Engine *, const Op *); /* for all ranks; -1 if that is too much */
 int64_t inline_bytes(Engine *, const Op *, int ranks); /* of this rank and those above it */
+int64_t inline_bytes_in(const Op *, const ReceivedFrame *handshake); /* as it should have, or -1 */
 void inline_write(const Op *, char *to, int64_t bytes);
 Outcome inline_finish(Engine *, Op *);
 
 /* uneven.c */
+#define BUNDLE_HEAD 8 /* the bytes that say how long it is */
 int64_t bundle_bytes(const Op *, const char *bundle); /* NULL for this rank's own */
 void bundle_write(const Op *, char *to);
 Outcome bundles_finish(Op *, const char **bundles); /* by member */

@@ -15,6 +15,7 @@ typedef struct {
     /* For the chunk that is being moved. */
     uint8_t flags;
     char *room;
+    const char *payload; /* for the network: the start of the room, or wherever the result is */
     bool room_is_cold;
     Visit visit;
 } PortState;

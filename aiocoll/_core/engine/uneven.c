@@ -24,6 +24,8 @@ typedef struct {
     uint16_t sent_count, expected_count;
 } Bundle;
 
+_Static_assert(sizeof(Bundle) == BUNDLE_HEAD, "");
+
 Uneven *uneven_new(Op *op, int sent_count, int received_count, int expected_count)
 {
     op->view_count = FIRST_PART + sent_count + received_count + 1;
