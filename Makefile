@@ -127,6 +127,8 @@ faults: .venv-mpich/installed .venv-openmpi/installed
 	.venv-openmpi/bin/python tests/faults/drive.py --faults 300 --mpi
 	.venv-mpich/bin/python tests/faults/drive.py --faults 300 --mpi
 	$(VENV)/bin/python tests/faults/drive.py --faults 300 --device
+	$(VENV)/bin/python tests/network/churn.py --faults 1000
+	$(VENV)/bin/python tests/network/churn.py --faults 500 --rejoins
 
 sanitize: $(VENV)/installed $(VENV)/tools
 	tests/sanitize address $(VENV)

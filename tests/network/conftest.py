@@ -10,7 +10,7 @@ from support.hosts import Hosts, can_make_hosts
 def _deadline():
     """For the ranks that are in this process."""
     before = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("the test hung"))
-    signal.alarm(int(__import__("os").environ.get("DL", 120)))
+    signal.alarm(180)
     yield
     signal.alarm(0)
     signal.signal(signal.SIGALRM, before)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import AIOCOLL, until
+from support import AIOCOLL, ROOT, manual, until
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 JOB = {"WORLD_SIZE": 2, "MASTER_ADDR": "node0", "MASTER_PORT": 29500, "AIOCOLL_SECRET": "s"}
@@ -136,3 +136,41 @@ def test_torchs_variables_serve_aiocoll_and_torch_in_either_order(hosts):
     """
     finished = on_each(hosts, sys.executable, hosts.script(source), GLOO_SOCKET_IFNAME="net0")
     assert [rank.stdout for rank in finished] == ["2 2 2\n"] * 2
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_the_resilient_training_takes_a_restarted_rank_back(hosts, victim):
+    example = ROOT / "examples/resilient_training.py", "--address=node0:29600"
+    launcher = AIOCOLL, "run", "--keep-going", "-n", 3
+    job = hosts.spawn(0, *launcher, *example, f"--kill={victim}:20", AIOCOLL_SECRET="s")
+    assert any("killed by SIGKILL" in line for line in job.stderr)
+    restarted = hosts.spawn(1, sys.executable, *example, "--rejoin", AIOCOLL_SECRET="s")
+    job, restarted = hosts.finish(job, restarted)
+    assert (job.returncode, restarted.returncode) == (0, 0)  # Each has checked its weights.
+    assert ", -1]; going on from" in job.stdout and "on world ranks [0, 1, 2]" in job.stdout
+
+
+def test_the_manuals_reconnect_loop(make_hosts):
+    hosts = make_hosts(3)
+    (loop,) = (b for b in manual.blocks(ROOT / "docs/separate-jobs.md") if "ADDRESSES" in b.text)
+    (hosts.folder / "member.py").write_text(loop.text)
+    addresses = [f"node{host}:29600" for host in range(3)]
+
+    def start(host, *options):
+        own = {"RANK": host, "OWN_ADDRESS": addresses[host], "ADDRESSES": " ".join(addresses)}
+        command = " ".join([f"exec {sys.executable} member.py", *options, f"> steps{host}"])
+        return hosts.spawn(host, "sh", "-c", command, **JOB | {"WORLD_SIZE": 3} | own)
+
+    def wait_for(host, size):
+        log = hosts.folder / f"steps{host}"
+        asyncio.run(until(lambda: log.exists() and log.read_text().endswith(f" {size}\n"), 60))
+        return int(log.read_text().split()[0])
+
+    members = [start(host) for host in range(3)]
+    for victim, witness in ((0, 1), (1, 0)):
+        wait_for(witness, 3)
+        hosts.kill(members[victim])
+        wait_for(witness, 2)
+        members[victim] = start(victim, "--rejoin")
+        wait_for(witness, 3)
+        assert wait_for(victim, 3) > 1

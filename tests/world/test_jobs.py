@@ -67,7 +67,7 @@ def test_a_launcher_of_another_mpi_is_an_error(job):
     [
         ("aiocoll", {"AIOCOLL_TRANSPORT": "mpi"}, "use mpirun or srun"),
         ("python", {"AIOCOLL_TRANSPORT": "mpi", "MPI4PY_LIBMPI": "/absent"}, "aiocoll[mpich]"),
-        ("python", {"AIOCOLL_TRANSPORT": "tcp"}, "must be one of auto, nccl, mpi, shm"),
+        ("python", {"AIOCOLL_TRANSPORT": "udp"}, "must be one of auto, nccl, mpi, shm, tcp"),
         ("python", {"AIOCOLL_GRACE": "soon"}, "AIOCOLL_GRACE must be a number"),
     ],
 )
