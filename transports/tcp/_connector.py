@@ -24,7 +24,7 @@ from aiocoll._tuning import KIB, MIB
 
 from ._link import CLOSED, UNREACHABLE, Sockets
 
-_FRAME_BYTES, _WINDOW_BYTES = 256 * KIB, 4 * MIB
+_FRAME_BYTES, _WINDOW_BYTES = 512 * KIB, 4 * MIB
 _RANKS = struct.Struct("!II")
 _TAKEN, _CROSSED, _GONE = b"+", b"=", b"-"
 _RETRY_SECONDS = 0.02
