@@ -97,10 +97,16 @@ typedef struct {
     bool is_cold; /* in another core's cache, or in none, and not soon read from this one */
 } Place;
 
+typedef struct {
+    const View *view; /* a local port's, or a segment of that; NULL if there is no such port */
+    int64_t offset;
+    bool is_segment, is_mixed;
+} Cursor;
+
 /* The part of a chunk that lies in one array on each side. */
 typedef struct {
-    const View *source, *target;
-    int64_t source_offset, target_offset, bytes;
+    Cursor source, target;
+    int64_t bytes;
     Element element;
     Reduction reduction;
 } Slice;
@@ -109,14 +115,14 @@ typedef struct {
 static void compute_slice(Engine *engine, const Chunk *chunk, const Slice *slice)
 {
     const StepState *state = chunk->state;
-    const View *source = slice->source, *target = slice->target;
+    const View *source = slice->source.view, *target = slice->target.view;
     int64_t bytes = slice->bytes;
     bool only_copies = chunk->input_count == 1 && chunk->step->terms == 1;
     char *partial = NULL;
     Place places[chunk->port_count];
     int count = 0;
     if (target && !target->scattered)
-        places[count++] = (Place){target->data + slice->target_offset, chunk->run->exceeds_cache};
+        places[count++] = (Place){target->data + slice->target.offset, chunk->run->exceeds_cache};
     for (int i = chunk->input_count; i < chunk->port_count; i++) {
         const PortState *stream = &chunk->streams[i];
         if (chunk->ports[i].peer == LOCAL || stream->flags & CHUNK_LENT)
@@ -134,7 +140,7 @@ static void compute_slice(Engine *engine, const Chunk *chunk, const Slice *slice
     Fold fold = {slice->element, slice->reduction, chunk->step->terms, engine->inputs_partial};
     if (source) {
         char *scratch = only_copies && count ? places[0].address : engine->scratch[0];
-        engine->inputs[state->source] = readable(source, slice->source_offset, bytes, scratch);
+        engine->inputs[state->source] = readable(source, slice->source.offset, bytes, scratch);
     }
 
     const char *result = engine->inputs[0];
@@ -156,38 +162,50 @@ static void compute_slice(Engine *engine, const Chunk *chunk, const Slice *slice
         if (place->address != result)
             (place->is_cold ? copy_past_cache : copy_bytes)(place->address, result, bytes);
     if (target && target->scattered)
-        view_write(target, slice->target_offset, bytes, result);
+        view_write(target, slice->target.offset, bytes, result);
 }
 
-/* Gives the array that holds the slice's start at this local port, and ends the slice with it. */
-static inline const View *narrow(const Chunk *chunk, int port, int64_t done, Slice *slice,
-                                 int64_t *offset)
+static inline Cursor cursor_at(const Chunk *chunk, int port)
 {
-    const View *view = local_view(chunk, port);
-    if (view)
-        *offset = offset_at(chunk, port) + done;
-    if (!view || !view->segments)
-        return view;
-    const View *segment = view_segment_at(view, offset);
-    slice->bytes = smaller(slice->bytes, segment->bytes - *offset);
-    if (view->is_mixed) {
-        slice->element = segment->element;
-        slice->reduction = segment->reduction;
+    const View *whole = local_view(chunk, port);
+    Cursor cursor = {whole, whole ? offset_at(chunk, port) : 0};
+    if (whole && whole->segments) {
+        cursor.view = view_segment_at(whole, &cursor.offset);
+        cursor.is_segment = true;
+        cursor.is_mixed = whole->is_mixed;
     }
-    return segment;
+    return cursor;
+}
+
+/* Ends the slice no later than the cursor's segment. */
+static inline void narrow(Slice *slice, Cursor *cursor)
+{
+    if (!cursor->is_segment)
+        return;
+    for (; cursor->offset == cursor->view->bytes; cursor->view++)
+        cursor->offset = 0;
+    slice->bytes = smaller(slice->bytes, cursor->view->bytes - cursor->offset);
+    if (cursor->is_mixed) {
+        slice->element = cursor->view->element;
+        slice->reduction = cursor->view->reduction;
+    }
 }
 
 /* Slice by slice, so that arrays that are joined need no copy to bring them together. */
 static void compute(Engine *engine, const Chunk *chunk)
 {
     const Op *op = chunk->op;
-    for (int64_t done = 0;;) {
-        Slice slice = {.bytes = chunk->bytes - done, op->element, op->reduction};
-        slice.source = narrow(chunk, chunk->state->source, done, &slice, &slice.source_offset);
-        slice.target = narrow(chunk, chunk->state->target, done, &slice, &slice.target_offset);
+    Slice slice = {cursor_at(chunk, chunk->state->source), cursor_at(chunk, chunk->state->target),
+                   0, op->element, op->reduction};
+    for (int64_t left = chunk->bytes;;) {
+        slice.bytes = left;
+        narrow(&slice, &slice.source);
+        narrow(&slice, &slice.target);
         compute_slice(engine, chunk, &slice);
-        if ((done += slice.bytes) == chunk->bytes)
+        if (!(left -= slice.bytes))
             return;
+        slice.source.offset += slice.bytes;
+        slice.target.offset += slice.bytes;
         for (int i = 0; i < chunk->port_count; i++) {
             if (chunk->ports[i].peer == LOCAL)
                 continue;
