@@ -64,5 +64,5 @@ def read_dtype(text: bytes) -> Dtype:
     assert dtype is not None
     if dtype.names is not None:
         with contextlib.suppress(ImportError, AttributeError):
-            return np.dtype(getattr(importlib.import_module("ml_dtypes"), name_of(dtype)))
+            dtype = np.dtype(getattr(importlib.import_module("ml_dtypes"), name_of(dtype)))
     return dtype

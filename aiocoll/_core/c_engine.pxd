@@ -47,6 +47,7 @@ cdef extern from "engine.h" nogil:
     void view_init_dense(View *, char *, int64_t, int64_t)
     void view_init_segments(View *, int, int64_t)
     void view_join(View *)
+    void view_init_window(View *, const View *, int64_t, int64_t)
     View *view_append(View *, char *, int64_t)
     char *allocate_payload(int64_t)
     void view_clear(View *)

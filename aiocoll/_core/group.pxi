@@ -21,6 +21,7 @@ cdef class Group:
     cdef int default_sync  # -1: by whether a loop is running
     cdef dict plans
     cdef list recent  # Requests, by `recent_index`.
+    cdef list recent_trees  # The newest first.
     cdef int64_t size_limits[<int>MOST_OP_TYPES][2]
     cdef readonly object _planner
     cdef readonly int rank, size
@@ -37,6 +38,7 @@ cdef class Group:
         self.rank, self.size, _ = planner.topology
         self._context, self._members = context, tuple(members)
         self._planner, self.plans, self.recent = planner, {}, [None] * RECENT_REQUESTS
+        self.recent_trees = []
         for code, op_type in enumerate(OP_TYPE_LIST):
             limits = planner.size_limits(op_type) or [-1, NEVER]
             self.size_limits[code][0], self.size_limits[code][1] = limits

@@ -41,6 +41,7 @@ cdef class Request:
 
     # One on a tree, which has neither `source` nor `target`. In place, `out_tree` is `tree`.
     cdef readonly Tree tree, out_tree
+    cdef list held  # Their arrays, if they do not keep those alive.
 
     # An uneven one. A part is a descriptor or bytes, and has a note if `notes` is set.
     cdef readonly list parts, outputs

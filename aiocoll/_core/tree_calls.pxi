@@ -15,7 +15,8 @@ cdef str USE_WRITABLE = "pass one that can be written"
 
 # Scalars.
 
-cdef int write_scalar(char *record, x, bint reduces, Reduction reduction) except -1:
+cdef int write_scalar(char *record, x, Reduction reduction) except -1:
+    cdef bint reduces = reduction != REDUCE_KINDS
     cdef int is_long = 0
     cdef Descriptor box = None
     if isinstance(x, int):
@@ -31,15 +32,16 @@ cdef int write_scalar(char *record, x, bint reduces, Reduction reduction) except
     return write_record(record, x, None if is_long else box.value)
 
 
-cdef int write_scalars(Tree tree, int place, int places, bint reduces,
-                       Reduction reduction) except -1:
+cdef int write_scalars(Tree tree, int place, int places) except -1:
     """Each scalar gets `places` records, of which this rank fills one."""
     cdef int index
+    if not tree.scalars:
+        return 0
     tree.records = bytearray(len(tree.scalars) * places * SCALAR_BYTES)
     cdef char *record = <char *>tree.records + place * SCALAR_BYTES
     for index in tree.scalars:
         try:
-            write_scalar(record, tree.items[index], reduces, reduction)
+            write_scalar(record, tree.items[index], tree.reduction)
         except (TypeError, ValueError) as error:
             raise tree.blame(index, error) from None
         record += places * SCALAR_BYTES
@@ -83,26 +85,27 @@ def tree_result(Tree tree, int size, int rank, int reduction):
 
 # Views and claims.
 
-cdef int claim_tree(Operation operation, Tree tree) except -1:
+cdef list claims_for(Tree tree):
     """Neighbours in memory share a claim, since a claim costs more than moving a small leaf."""
-    cdef list arrays = tree.by_address
+    cdef list arrays = tree.by_address, claimed = []
     cdef Py_ssize_t first = 0, end
     cdef Descriptor array
     cdef Extent extent
     while first < len(arrays):
         array, end = arrays[first], first + 1
         if array.device == HOST:
-            extent = array.extent
+            extent = Extent(array.extent.low, array.extent.high, NULL)
             while end < min(len(arrays), first + MOST_IN_ONE_CLAIM):
                 if not may_share_claim(arrays[end], extent.high):
                     break
-                extent.high, extent.gaps = (<Descriptor>arrays[end]).extent.high, NULL
+                extent.high = (<Descriptor>arrays[end]).extent.high
                 end += 1
             if end - first > 1:
-                array = operation.keep(joined(arrays[first:end], (), BYTE))
-            stake_claim(operation, array, &extent, tree.writes)
+                array = joined(arrays[first:end], (), BYTE)
+                array.extent = extent
+            claimed.append(array)
         first = end
-    return 0
+    return claimed
 
 
 cdef inline bint may_share_claim(Descriptor array, uintptr_t high) noexcept:
@@ -110,14 +113,12 @@ cdef inline bint may_share_claim(Descriptor array, uintptr_t high) noexcept:
     return array.device == HOST and high <= array.extent.low <= high + WIDEST_GAP_IN_CLAIM
 
 
-cdef int attach_tree(Operation operation, View *view, Tree tree, Operation writer,
-                     bint is_staged=False) except -1:
-    """An array that `writer` would overwrite is copied. Those on a device have a segment only if
-    they are staged."""
+cdef int join_leaves(View *view, Tree tree, Operation operation, Operation writer,
+                     bint is_staged) except -1:
+    """Arrays on a device have bytes in it only if they are staged."""
     cdef Descriptor array
-    cdef Op *op = operation.op
-    cdef bint reduces = TRAITS[op.op_type].reduces
     view_init_segments(view, len(tree.arrays) + 2, 1)  # Never just one, which would be no segment.
+    view.is_mixed, view.element = tree.reduction != REDUCE_KINDS, ELEMENT_OPAQUE
     cdef View *segment = view.segments
     for array in tree.arrays:
         if array.device != HOST:
@@ -126,16 +127,33 @@ cdef int attach_tree(Operation operation, View *view, Tree tree, Operation write
             set_view(segment, array)
         else:
             attach(operation, segment, array, False, writer)
-        if reduces:
-            segment.element, segment.reduction = array.data_type.element, op.reduction
+        if view.is_mixed:
+            segment.element, segment.reduction = array.data_type.element, tree.reduction
             view.itemsize = max(view.itemsize, array.data_type.wire_bytes)
             if is_half(<Element>segment.element):  # Partial results then need twice the room.
-                op.element = <Element>segment.element
+                view.element = segment.element
         segment += 1
     view_init_dense(segment, tree.records, len(tree.records), 1)
-    segment.element, segment.reduction, view.is_mixed = ELEMENT_UINT8, REDUCE_BOR, reduces
+    segment.element, segment.reduction = ELEMENT_UINT8, REDUCE_BOR
     view_join(view)
-    return claim_tree(operation, tree) if writer is None else 0
+    return 0
+
+
+cdef int attach_tree(Operation operation, View *view, Tree tree, Operation writer,
+                     bint is_staged=False) except -1:
+    """An array that `writer` would overwrite is copied."""
+    cdef Descriptor array
+    if writer is not None:
+        return join_leaves(view, tree, operation, writer, is_staged)
+    if not tree.view.segments:
+        join_leaves(&tree.view, tree, operation, None, is_staged)
+    view_init_window(view, &tree.view, 0, tree.view.bytes)
+    if tree.claimed is None:
+        claimed = claims_for(tree)  # First: making them can let another thread in.
+        tree.claimed = claimed if tree.claimed is None else tree.claimed
+    for array in tree.claimed:
+        stake_claim(operation, array, &array.extent, tree.writes)
+    return 0
 
 
 cdef void stage_tree(View *view, Tree tree, char *pinned) noexcept:
@@ -152,23 +170,10 @@ cdef inline void show_tree(Operation operation, Tree tree) noexcept:
 
 # Collectives.
 
-cdef int check_tree_reduction(Tree tree, Reduction reduction) except -1:
-    cdef int index
-    cdef DataType checked = None
-    for index in range(len(tree.items)):
-        if tree.is_array(index) and tree.array_at(index).data_type is not checked:
-            checked = tree.array_at(index).data_type
-            try:
-                check_reduction(tree.array_at(index), reduction)
-            except TypeError as error:
-                raise tree.blame(index, error) from None
-    return 0
-
-
-cdef Tree flatten_output(Tree model, out):
+cdef Tree flatten_output(Group group, Tree model, out, list held):
     if not is_tree(out):
         raise TypeError(f"x is a tree, so out must be one too, not {type(out).__name__}")
-    cdef Tree tree = flatten_tree(out, "out", True, USE_WRITABLE)
+    cdef Tree tree = tree_for(group, out, "out", True, model.reduction, USE_WRITABLE, held)
     if tree.digest != model.digest:
         wanted, found = trees.outline(model.nodes(), ""), trees.outline(tree.nodes(), "")
         path = trees.first_difference([wanted, found])
@@ -176,7 +181,8 @@ cdef Tree flatten_output(Tree model, out):
             f"out must be a tree like x, but x{path} is {wanted.get(path, 'missing')}, and "
             f"out{path} is {found.get(path, 'missing')}"
         )
-    tree.records = model.records
+    if tree.scalars:
+        tree.records = model.records
     return tree
 
 
@@ -184,12 +190,14 @@ cdef int describe_tree(Group group, Request request, x, out, op) except -1:
     cdef bint reduces = TRAITS[request.code].reduces, writes = has_output(group, request)
     cdef bint in_place = out is None or out is x
     cdef int places = group.size if reduces else 1
-    cdef Tree tree = flatten_tree(x, "x", writes and in_place,
-                                  USE_OUT_TREE if reduces else USE_WRITABLE)
     if reduces:
         request.reduction = parse_reduction(op)
-        check_tree_reduction(tree, request.reduction)
-    write_scalars(tree, group.rank if reduces else 0, places, reduces, request.reduction)
+    request.held = []
+    cdef Tree tree = tree_for(
+        group, x, "x", writes and in_place, request.reduction if reduces else REDUCE_KINDS,
+        USE_OUT_TREE if reduces else USE_WRITABLE, request.held,
+    )
+    write_scalars(tree, group.rank if reduces else 0, places)
     request.tree, request.subject, request.result = tree, tree.summary(), x if in_place else out
     request.digest = mix(mix(request.digest, request.reduction), tree.digest)
     request.on_device = tree.on_device is not None
@@ -197,7 +205,7 @@ cdef int describe_tree(Group group, Request request, x, out, op) except -1:
     if request.on_device and side_of(group).stages:
         request.nbytes += tree.device_bytes
     if writes:
-        request.out_tree = tree if in_place else flatten_output(tree, out)
+        request.out_tree = tree if in_place else flatten_output(group, tree, out, request.held)
     if writes and tree.scalars:
         request.finish = functools.partial(
             tree_result, request.out_tree, places * reduces, group.rank, <int>request.reduction
@@ -213,7 +221,9 @@ cdef int attach_trees(Operation operation, Request request) except -1:
     if request.out_tree is not None and request.out_tree is not request.tree:
         attach_tree(operation, &operation.views[1], request.out_tree, None, is_staged)
         writer = operation
-    return attach_tree(operation, operation.views, request.tree, writer, is_staged)
+    attach_tree(operation, operation.views, request.tree, writer, is_staged)
+    operation.op.element = <Element>operation.views[0].element
+    return 0
 
 
 # Messages.
@@ -232,13 +242,14 @@ cdef bytes fingerprints_of(Tree tree):
 cdef bint load_tree_message(Operation operation, x, Operation receive) except -1:
     """As `Group.load_message`."""
     cdef bint writes = operation.op.kind == OP_RECEIVE
-    cdef Tree tree = flatten_tree(x, "out" if writes else "x", writes, USE_WRITABLE)
+    cdef Tree tree = tree_for(operation.group, x, "out" if writes else "x", writes, REDUCE_KINDS,
+                              USE_WRITABLE, operation.keep([]))
     if tree.on_device is not None and (tree.scalars or tree.host_bytes):
         raise TypeError(
             "a message moves either between devices or between hosts; send this tree's scalars "
             "and host arrays in another"
         )
-    write_scalars(tree, 0, 1, False, REDUCE_SUM)
+    write_scalars(tree, 0, 1)
     show_tree(operation, tree)
     operation.subject = tree.summary()
     if not writes:

@@ -19,14 +19,25 @@ cdef enum:  # The forms of nodes that are not arrays.
     FORM_SCALAR
     FORM_NONE
 
+cdef object ORDERED_DICT = collections.OrderedDict
+
 cdef struct TreeItem:
     uint64_t path, form  # Hashes.
     int parent
     int twin  # The node that stands for it, if it is tied; or -1.
+    int child_count
 
 
 cdef inline bint is_tree(x) noexcept:
     return isinstance(x, (dict, list, tuple))
+
+
+cdef inline bint is_plain_dict(x) noexcept:
+    return type(x) is dict or type(x) is ORDERED_DICT
+
+
+cdef inline bint is_plain_sequence(x) noexcept:
+    return type(x) is list or type(x) is tuple
 
 
 cdef uint64_t hash_key(key) except? 0:
@@ -88,9 +99,15 @@ cdef class Tree:
     cdef readonly Descriptor on_device  # The arrays that are, joined; or None.
     cdef str role, cure
     cdef bint writes
+    cdef Reduction reduction  # REDUCE_KINDS if there is none.
+    cdef bint is_plain  # It has only plain containers and arrays, and so could be used again.
+    # Made when an operation first needs them.
+    cdef View view
+    cdef list claimed
 
     def __dealloc__(self):
         free(self.table)
+        view_clear(&self.view)
 
     def nodes(self):
         return [
@@ -134,11 +151,15 @@ cdef class Tree:
         cdef Descriptor array
         if index == self.capacity:
             self.grow()
-        self.table[index] = TreeItem(path, FORM_NONE, parent, -1)
+        self.table[index] = TreeItem(path, FORM_NONE, parent, -1, 0)
         self.keys.append(key)
+        if parent >= 0:
+            self.table[parent].child_count += 1
         if is_tree(x):
             self.items.append(x)
+            self.is_plain &= is_plain_dict(x) or is_plain_sequence(x)
             return self.add_children(x, index, depth)
+        self.is_plain &= x is None or is_plain(x)
         if not (cnp.PyArray_CheckExact(x) or has_fast_path(x)):
             if x is None or isinstance(x, SCALAR_TYPES):
                 self.items.append(x)
@@ -147,9 +168,12 @@ cdef class Tree:
                 return 0
         try:
             array = describe(x, self.writes, self.cure)
+            if self.reduction != REDUCE_KINDS:
+                check_reduction(array, self.reduction)
         except (TypeError, ValueError) as error:
             raise self.blame(index, error) from None
         self.items.append(array)
+        self.is_plain &= array.data_type.byte_order == NULL
         self.table[index].form = digest_of(array, 0)
         self.leaf_count += 1
         return 0
@@ -239,7 +263,7 @@ cdef class Tree:
             order[count] = Sorted(narrowness << 59 | self.table[index].path >> 5, index)
             count += 1
         sort_by_key(order, spare, count)
-        self.arrays, self.scalars = [], []
+        self.arrays, self.scalars, self.records = [], [], bytearray()
         for index in range(count):
             if not self.is_array(order[index].index):
                 self.scalars.append(order[index].index)
@@ -261,10 +285,11 @@ cdef class Tree:
         return f"tree[{self.leaf_count}]{place}"
 
 
-cdef Tree flatten_tree(x, str role, bint writes, str cure):
+cdef Tree flatten_tree(x, str role, bint writes, Reduction reduction, str cure):
     """`cure` is the advice for an array that is read-only, if the operation `writes` it."""
     cdef Tree tree = Tree.__new__(Tree)
     tree.keys, tree.items, tree.role, tree.writes, tree.cure = [], [], role, writes, cure
+    tree.reduction, tree.is_plain = reduction, True
     tree.add(x, None, 0, -1, 0)
     cdef Sorted *order = <Sorted *>allocate(2 * len(tree.items) * sizeof(Sorted))
     try:

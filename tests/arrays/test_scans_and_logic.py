@@ -67,12 +67,12 @@ async def test_scalars_and_refusals():
                 assert flag is answer and flags.tolist() == [answer, True]
         arrays = np.ones((3, 2))
         for work in [g.scan(arrays[g.rank], exclusive=not g.rank) for g in groups]:
-            with pytest.raises(aiocoll.MismatchError, match="rank 0: +exclusive_scan"):
+            with pytest.raises(aiocoll.MismatchError, match=r"rank 0: +exclusive_scan"):
                 await work
         assert arrays.all()
     with local_groups(1) as [alone]:
         for x in np.ones(2), 1, 2**70, [2**70], [0.5]:
-            with pytest.raises(TypeError, match="any is not defined for .*64: it takes bools"):
+            with pytest.raises(TypeError, match=r"any is not defined for .*64: it takes bools"):
                 alone.all_reduce(x, "any")
         with pytest.raises(ValueError, match="avg has no identity"):
             alone.scan(np.ones(2), "avg", exclusive=True)

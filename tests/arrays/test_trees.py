@@ -1,8 +1,10 @@
 """Trees of arrays give what NumPy gives for each leaf, in one operation with one check."""
 
 import collections
+import gc
 import random
 import re
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -189,6 +191,36 @@ async def test_leaves_are_claimed_and_their_neighbours_are_not(pair):
     works += [pair[1].all_reduce(list(tables[1, ::2])), pair[1].all_reduce(list(tables[1, 1::2].T))]
     await Work.all(works)
     assert (tables == 2).all()
+
+
+async def test_a_tree_that_is_passed_again_is_taken_as_it_is_now(pair):
+    trees = [{"a": np.ones(4), "b": [np.ones(4), None]} for _ in pair]
+    watchers = [weakref.ref(tree["a"]) for tree in trees]
+    for change in [
+        lambda tree: None,
+        lambda tree: None,
+        lambda tree: tree.update(a=tree["b"][0], b=[tree["a"], None]),
+        lambda tree: tree["b"].__setitem__(1, np.ones(2)),
+        lambda tree: tree.update(c=tree.pop("b")),
+        lambda tree: tree.update(a=tree["a"][:2]),
+        lambda tree: tree.update(a=tree["a"].view("i8")),
+    ]:
+        change(trees[0])
+        change(trees[1])
+        expected = expected_tree([leaves_of(tree, np.ndarray) for tree in trees], "sum")
+        results = await Work.all([group.all_reduce(trees[group.rank]) for group in pair])
+        assert_same_tree(leaves_of(results[1], np.ndarray), expected)
+    del results
+    trees[1]["d"] = trees[1].pop("c")
+    await errors_of([group.all_reduce(trees[group.rank]) for group in pair])
+    trees[1]["c"] = trees[1].pop("d")
+    works = [group.all_reduce(trees[group.rank], "max") for group in pair[:1]]
+    trees[0].clear()
+    assert watchers[0]() is not None
+    await Work.all([*works, pair[1].all_reduce(trees[1], "max")])
+    del works, trees
+    gc.collect()
+    assert [watcher() for watcher in watchers] == [None, None]
 
 
 async def test_out_may_overlap_the_input(pair):

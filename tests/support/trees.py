@@ -52,10 +52,10 @@ def map_trees(function, *trees):
     return function(*trees)
 
 
-def leaves_of(tree):
+def leaves_of(tree, kind=object):
     leaves = []
     map_trees(leaves.append, tree)
-    return leaves
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
 
 def expected_tree(trees, op):
