@@ -114,6 +114,7 @@ bench: $(VENV)/tools $(RIVALS:=/installed)
 	$(VENV)/bin/python benchmarks/against_mpi.py $(RIVALS) --save build/bench
 	$(VENV)/bin/mpirun -n 2 $(VENV)/bin/python benchmarks/variants.py
 	$(VENV)/bin/mpirun -n 2 $(VENV)/bin/python benchmarks/programs.py
+	$(VENV)/bin/mpirun -n 2 $(VENV)/bin/python benchmarks/trees.py
 	$(VENV)/bin/python benchmarks/start_up.py
 	$(VENV)/bin/aiocoll run -n 2 benchmarks/responsiveness.py
 	$(VENV)/bin/aiocoll run -n 2 benchmarks/endurance.py
