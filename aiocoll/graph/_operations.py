@@ -11,7 +11,10 @@ from typing import Any
 from aiocoll import ANY, ProcessGroup, Work
 from aiocoll._lowlevel import OP_TYPES, Kind, OpType
 
-_NO_STEPS = ("split", "new_group", "shrink", "close", "empty", "probe")
+_NO_STEPS = (
+    *("split", "split_by_host", "new_group", "shrink", "accept", "close"),
+    *("empty", "shared", "to_mpi", "probe"),
+)
 _DATA = ("x", "obj", "objs", "parts", "out")
 _LONGEST_PART = 400  # Bytes. A collective's whole name may have 1,024.
 

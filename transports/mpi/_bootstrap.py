@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from aiocoll.transports.mpi._library import is_running, library_name, wait, world_size
+from aiocoll.transports.mpi._parent import MpiParent, free_unused
 from aiocoll.transports.mpi._shutdown import prepare_farewell
 
 from aiocoll._errors import CommunicationError, PeerFailedError
-from aiocoll._rendezvous.bootstrap import Deadline
+from aiocoll._rendezvous.bootstrap import PATIENCE, Deadline, key_from
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
@@ -33,12 +34,13 @@ _abandoned: list[_Entry] = []
 
 
 class MpiBootstrap:
-    has_mpi = True
+    has_mpi, patience, address = True, PATIENCE, None
 
     def __init__(self, parent: "Intracomm", deadline: Deadline) -> None:
         self.rank, self.size = parent.rank, parent.size
         self._deadline = deadline
-        self._interrupted = False
+        self._interrupted = self._is_kept = False
+        free_unused()
         self._communicator = self._enter(parent)
 
     def _enter(self, parent: "Intracomm") -> "Intracomm":
@@ -78,6 +80,9 @@ class MpiBootstrap:
         self._wait(self._communicator.Iallgather(padded, table), padded, table)
         return [json.loads(row.tobytes()) for row in table]
 
+    def share_key(self) -> bytes:
+        return key_from(self, b"")  # MPI's ranks are as closed a set as a secret would make them.
+
     def new_communicator(self) -> "Intracomm":
         from mpi4py import MPI
 
@@ -86,8 +91,13 @@ class MpiBootstrap:
         communicator.Set_errhandler(MPI.ERRORS_RETURN)
         return communicator
 
+    def keep(self) -> MpiParent:
+        """Its communicator, for the world, in place of freeing it at `close`."""
+        self._is_kept = True
+        return MpiParent(self._communicator)
+
     def close(self) -> None:
-        if not self._interrupted:
+        if not (self._interrupted or self._is_kept):
             self._communicator.Free()
 
 

@@ -64,7 +64,7 @@ static uint8_t choose_way(const Chunk *chunk, int output)
     return CHUNK_LENT | (chunk->ports[output].flags & PORT_ANSWERED ? CHUNK_WANTS_ANSWER : 0);
 }
 
-/* False if a lender has taken its array back. */
+/* False if a lender has taken its array back, or a chunk is damaged. */
 static bool find_inputs(Engine *engine, const Chunk *chunk)
 {
     bool found = true;
@@ -75,7 +75,11 @@ static bool find_inputs(Engine *engine, const Chunk *chunk)
             continue;
         ReceivedFrame *frame = next_chunk(stream);
         engine->inputs[i] = frame->payload;
-        if (frame->header.flags & CHUNK_ANSWERED) {
+        if (!frame->header.flags && !check_length(engine, frame, bytes_at(chunk, i))) {
+            frame->header.flags |= CHUNK_TAKEN_BACK;
+            op_schedule(engine, chunk->op);
+            found = false;
+        } else if (frame->header.flags & CHUNK_ANSWERED) {
             engine->inputs[i] = address_at(chunk, chunk->state->target);
         } else if (frame->header.flags & CHUNK_LENT) {
             Reference reference;
@@ -97,6 +101,11 @@ typedef struct {
     bool is_cold; /* in another core's cache, or in none, and not soon read from this one */
 } Place;
 
+static inline bool is_on_network(const Engine *engine, const Chunk *chunk, int port)
+{
+    return engine->peers[chunk->op->context->members[chunk->ports[port].peer]].network;
+}
+
 typedef struct {
     const View *view; /* a local port's, or a segment of that; NULL if there is no such port */
     int64_t offset;
@@ -111,7 +120,8 @@ typedef struct {
     Reduction reduction;
 } Slice;
 
-/* Makes the result once, in place where it can be, and copies it to the other outputs. */
+/* Makes the result once, in place where it can be, and copies it to the other outputs. If it is the
+   whole chunk, those on the network are sent from where it is. */
 static void compute_slice(Engine *engine, const Chunk *chunk, const Slice *slice)
 {
     const StepState *state = chunk->state;
@@ -119,6 +129,7 @@ static void compute_slice(Engine *engine, const Chunk *chunk, const Slice *slice
     int64_t bytes = slice->bytes;
     bool only_copies = chunk->input_count == 1 && chunk->step->terms == 1;
     char *partial = NULL;
+    bool has_network = false;
     Place places[chunk->port_count];
     int count = 0;
     if (target && !target->scattered)
@@ -131,10 +142,12 @@ static void compute_slice(Engine *engine, const Chunk *chunk, const Slice *slice
             partial = stream->room;
         else if (stream->flags & CHUNK_ANSWERED)
             places[count++] = (Place){(char *)engine->inputs[input_to_answer(chunk, i)], false};
+        else if (is_on_network(engine, chunk, i) && bytes == chunk->bytes)
+            has_network = true;
         else
             places[count++] = (Place){stream->room, stream->room_is_cold};
     }
-    if (target && target->scattered && !count && !only_copies)
+    if ((has_network || (target && target->scattered)) && !count && !only_copies)
         places[count++] = (Place){engine->scratch[1], false};
 
     Fold fold = {slice->element, slice->reduction, chunk->step->terms, engine->inputs_partial};
@@ -163,6 +176,9 @@ static void compute_slice(Engine *engine, const Chunk *chunk, const Slice *slice
             (place->is_cold ? copy_past_cache : copy_bytes)(place->address, result, bytes);
     if (target && target->scattered)
         view_write(target, slice->target.offset, bytes, result);
+    for (int i = chunk->input_count; has_network && i < chunk->port_count; i++)
+        if (!is_partial(chunk, i))
+            chunk->streams[i].payload = result;
 }
 
 static inline Cursor cursor_at(const Chunk *chunk, int port)
@@ -233,8 +249,12 @@ static void send_output(Engine *engine, const Chunk *chunk, int output)
         header.aux = loan->id;
         stream->has_lent = true;
     }
-    frame_commit(engine, op->context->members[chunk->ports[output].peer], &header,
-                 bytes_at(chunk, output));
+    int peer = op->context->members[chunk->ports[output].peer];
+    if (is_on_network(engine, chunk, output))
+        frame_commit_from(engine, peer, &header, stream->payload, bytes_at(chunk, output),
+                          chunk->state->done + chunk->bytes == chunk->state->bytes);
+    else
+        frame_commit(engine, peer, &header, bytes_at(chunk, output));
 }
 
 bool chunk_move(Engine *engine, Op *op, int index, int64_t bytes)
@@ -252,16 +272,17 @@ bool chunk_move(Engine *engine, Op *op, int index, int64_t bytes)
         stream->flags = choose_way(&chunk, i);
         if (!(stream->room = frame_reserve(engine, peer, bytes_at(&chunk, i), op)))
             return false;
+        stream->payload = stream->room;
         stream->room_is_cold = engine->peers[peer].link->room_is_cold;
     }
 
     bool found = find_inputs(engine, &chunk);
     if (found && bytes)
         compute(engine, &chunk);
-    for (int i = 0; i < chunk.input_count; i++)
-        visit_end(&chunk.streams[i].visit);
     for (int i = chunk.input_count; found && i < chunk.port_count; i++)
         if (chunk.ports[i].peer != LOCAL)
             send_output(engine, &chunk, i);
+    for (int i = 0; i < chunk.input_count; i++) /* only now: the result may be a lent input */
+        visit_end(&chunk.streams[i].visit);
     return found;
 }

@@ -69,6 +69,7 @@ static void send_round(Engine *engine, Op *op)
     Header header = header_for(op, FRAME_HANDSHAKE);
     for (int64_t distance = stride; distance < round_end(op); distance += stride) {
         int member = wrapped(context, context->rank - distance);
+        expect_member(engine, context, wrapped(context, context->rank + distance));
         if (presence_of(context, member) >= LEFT)
             continue;
         int64_t ranks = smaller(stride, context->size - distance);
@@ -173,6 +174,9 @@ static void hear(Engine *engine, Op *op, ReceivedFrame *frame, bool was_waiting)
         bool late = header->channel == OUTCOME_TIMEOUT && !was_waiting;
         Outcome outcome = late ? OUTCOME_TOO_LATE : (Outcome)header->channel;
         become_tombstone(engine, op, outcome, header->aux);
+    } else if (engine->network && carries_payload(op)
+               && !check_length(engine, frame, inline_bytes_in(op, frame))) {
+        become_tombstone(engine, op, OUTCOME_PEER_GONE, op->context->member_of[frame->peer]);
     }
 }
 

@@ -49,6 +49,22 @@ static int64_t locate(const Op *op, int ranks, const char **contributions)
     return total;
 }
 
+int64_t inline_bytes_in(const Op *op, const ReceivedFrame *handshake)
+{
+    const Context *context = op->context;
+    int64_t stride = 1, total = 0;
+    while (stride * context->radix <= handshake->distance)
+        stride *= context->radix;
+    int64_t end = smaller(handshake->distance + stride, context->size);
+    for (int distance = handshake->distance; distance < end; distance++) {
+        int member = wrapped(context, context->rank + distance);
+        if (op->uneven && contributes(op, member) && total + BUNDLE_HEAD > handshake->bytes)
+            return -1;
+        total += size_at(op, member, handshake->payload + total);
+    }
+    return total;
+}
+
 int64_t inline_bytes(Engine *engine, const Op *op, int ranks)
 {
     int64_t own = size_at(op, op->context->rank, NULL);

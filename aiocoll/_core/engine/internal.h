@@ -51,7 +51,7 @@ enum {
     CHUNK_LENT = 1,         /* the payload is a Reference into the sender's array */
     CHUNK_WANTS_ANSWER = 2, /* where the reader may write its result */
     CHUNK_ANSWERED = 4,     /* no payload: it has been written there */
-    CHUNK_TAKEN_BACK = 8,   /* the reader's own mark, on a lent one */
+    CHUNK_TAKEN_BACK = 8,   /* the reader's own mark, on one that it cannot use */
 };
 
 typedef union {
@@ -111,6 +111,7 @@ struct Context {
     uint64_t collectives_called, unchecked_called;
     uint64_t refusal_key; /* where the latest run of unnamed refusals is, if it is not over */
     bool broken, owned;
+    bool expects_all; /* it has had a receive from any source */
     struct Offloading *offloading; /* NULL until device arrays need it */
     List ops;      /* unfinished, oldest first */
     List arrivals; /* messages that are still in their senders' arrays, wholly or in part */
@@ -121,9 +122,10 @@ struct Context {
 
 typedef struct {
     Link *link;
+    Network *network; /* of its link, or NULL */
     uint64_t process;
     int window; /* chunks */
-    bool lost;
+    bool lost, has_left; /* as in a Frame */
     int64_t credit, credit_owed;
     Traffic traffic;
     List outbox;   /* frames that found the link full */
@@ -132,7 +134,7 @@ typedef struct {
     List in_congested;
     struct Queued *writing; /* between frame_begin and frame_end, if not straight into the link */
     char *assembly;
-    int64_t assembled;
+    int64_t assembled, assembly_bytes;
 } Peer;
 
 #define MAX_LINKS 4
@@ -148,6 +150,7 @@ struct Engine {
     Link *links[MAX_LINKS];
     int link_count;
     struct QueueLink *loopback;
+    Network *network;
 
     Table contexts, entries, sends, arrivals;
     TreeNode *deadlines; /* of unfinished ops */
@@ -204,6 +207,9 @@ void frame_end(Engine *, int peer, const Header *, int64_t bytes);
 void frame_send(Engine *, int peer, const Header *);
 char *frame_reserve(Engine *, int peer, int64_t bytes, Op *); /* NULL: the op waits for room */
 void frame_commit(Engine *, int peer, const Header *, int64_t bytes);
+/* For a peer on the network, whose link takes a payload from anywhere. */
+void frame_commit_from(Engine *, int peer, const Header *, const char *, int64_t bytes, bool is_last);
+char *frame_place(void *engine, int peer, const RawHeader *, size_t bytes);
 bool frames_relieve(Engine *);
 bool frames_receive(Engine *, const Op *awaited);
 void frames_catch_up(Engine *);
@@ -212,6 +218,20 @@ void frames_forget_peer(Engine *, int peer);
 void notice_send(Engine *, int peer, const char *payload, size_t bytes, bool is_echoed);
 void received_free(Engine *, ReceivedFrame *);
 void received_free_all(Engine *, List *);
+
+/* frame_checks.c */
+bool is_well_formed(const Engine *, int peer, const Header *, int64_t bytes);
+bool check_length(Engine *, const ReceivedFrame *, int64_t bytes); /* if not, its peer is dropped */
+
+/* This rank is about to wait for that member, and so must hear if it leaves. */
+static inline void expect_member(Engine *engine, const Context *context, int member)
+{
+    if (engine->network) {
+        const Peer *peer = &engine->peers[context->members[member]];
+        if (peer->network && !peer->lost)
+            peer->network->reach(peer->link, context->members[member]);
+    }
+}
 
 /* ops.c */
 Entry *entry_find(Engine *, uint64_t context, uint64_t key);
@@ -257,10 +277,12 @@ bool ordering_advance(Engine *, Op *); /* whether its time is decided */
 /* inline.c */
 int64_t inline_total(const Engine *, const Op *); /* for all ranks; -1 if that is too much */
 int64_t inline_bytes(Engine *, const Op *, int ranks); /* of this rank and those above it */
+int64_t inline_bytes_in(const Op *, const ReceivedFrame *handshake); /* as it should have, or -1 */
 void inline_write(const Op *, char *to, int64_t bytes);
 Outcome inline_finish(Engine *, Op *);
 
 /* uneven.c */
+#define BUNDLE_HEAD 8 /* the bytes that say how long it is */
 int64_t bundle_bytes(const Op *, const char *bundle); /* NULL for this rank's own */
 void bundle_write(const Op *, char *to);
 Outcome bundles_finish(Op *, const char **bundles); /* by member */
@@ -270,6 +292,7 @@ Outcome slots_act(Op *, Action);
 /* execute.c */
 void run_start(Engine *, Op *);
 void run_frame(Engine *, Op *, ReceivedFrame *);
+char *run_place(Op *, int member, int channel, int64_t bytes); /* of the next chunk, or NULL */
 void run_advance(Engine *, Op *);
 void run_free(Engine *, Op *);
 
