@@ -131,7 +131,7 @@ async def test_read_only_arrays_are_inputs_only(world):
 
 
 @pytest.mark.parametrize(
-    "bad", [[1, 2], None, "text", np.array([{}]), np.ma.array([1], mask=[True])], ids=repr
+    "bad", [{1, 2}, None, "text", np.array([{}]), np.ma.array([1], mask=[True])], ids=repr
 )
 @pytest.mark.parametrize("world_options", [{}], ids=["shm"])
 async def test_what_is_not_an_array_is_refused(world, bad):

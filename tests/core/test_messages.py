@@ -205,7 +205,7 @@ async def test_a_send_that_is_never_received_fails_when_the_receiver_closes(worl
         (ValueError, lambda world, x: world.send(x, 0, tag=2**62)),
         (ValueError, lambda world, x: world.recv(x, timeout=math.nan)),
         (TypeError, lambda world, x: world.recv(x, timeout="1")),
-        (TypeError, lambda world, x: world.sendrecv([1], 0, x, 0)),
+        (TypeError, lambda world, x: world.sendrecv("1", 0, x, 0)),
         (ValueError, lambda world, x: world.all_reduce(x, "mean")),
         (TypeError, lambda world, x: world.all_reduce(x, sum)),
         (ValueError, lambda world, x: world.all_reduce(x, out=np.ones(4))),
