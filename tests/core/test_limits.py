@@ -196,6 +196,6 @@ def test_a_lent_array_is_taken_back_with_no_room_to_have_it_twice(job):
         x.fill(7)
         os.kill(pid[1], signal.SIGCONT)
         world.sendrecv(np.ones(1), 1 - world.rank, np.ones(1), 1 - world.rank)
-        assert (x == 7).all()
+        assert x.min() == x.max() == 7  # There is no room for an array of comparisons.
     """
     assert job(source).returncode == 0
