@@ -73,6 +73,17 @@ async def test_against_numpy_across_hosts(size, tuning, monkeypatch):
                 assert_same_tree(await work, expected)
 
 
+@pytest.mark.ranks(2)
+async def test_dtypes_that_only_move(world):
+    padded = np.dtype([("a", "u1"), ("b", ">f8")], align=True)
+    dtypes = ["S3", "U5", "M8[s]", padded, "longdouble"]
+    expected = [np.arange(3001).astype(dtype) for dtype in dtypes]
+    tree = [x.copy() if world.rank else np.zeros_like(x) for x in expected]
+    assert await world.broadcast(tree, 1) is tree
+    for leaf, x in zip(tree, expected, strict=True):
+        assert_array_equal(leaf, x)
+
+
 async def test_containers_and_arrays_are_kept(pair):
     def tree(rank):
         table = collections.defaultdict(list, {(1, "a"): np.ones(2), None: None})

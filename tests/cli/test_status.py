@@ -175,6 +175,14 @@ def test_it_shows_both_halves_of_a_sendrecv_with_their_line(start):
     assert f"waiting at {file}:9 for " in text and f"started at {file}:8 " in text
 
 
+def test_it_shows_trees_probes_and_any_tag(start):
+    body = "world.all_reduce([x, 1.5]) if rank else world.probe(1, aiocoll.ANY)"
+    report = start(2, body).until_waiting(1, 1)
+    calls = [rank["waiting"][0]["call"] for rank in report["ranks"]]
+    assert calls == ["probe(src=1, tag=ANY)", "all_reduce(tree[2])"]
+    assert needs(report) == [[[1]], [[0]]]
+
+
 def test_a_rank_with_no_room_for_a_history_runs_without_one(job):
     result = job(
         """

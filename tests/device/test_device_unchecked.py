@@ -48,3 +48,12 @@ async def test_a_call_that_relied_on_a_failed_match_is_not_launched(world, cupy)
     assert isinstance(errors[0], aiocoll.MismatchError)
     if world.rank == 0:
         assert "the first call of its kind did not match" in str(errors[1])
+
+
+async def test_a_tree_is_matched_once_unless_it_has_scalars(world, cupy):
+    for step in range(3):
+        first, second = await world.all_reduce([cupy.ones(2), cupy.ones(3, "i2")])
+        assert first.tolist() + second.tolist() == [2] * 5
+        _, count = await world.all_reduce([cupy.ones(2), step])
+        assert count == 2 * step
+    await assert_in_step(world, cupy)
