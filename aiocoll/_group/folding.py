@@ -62,7 +62,7 @@ class _Fold:
                 return send([None, value])
             except Exception as error:  # The value may be one that cannot be pickled.
                 self._fail(error)
-        with contextlib.suppress(CommunicationError):
+        with contextlib.suppress(Exception):  # This rank has its error, and must still finish.
             send([self._failure, None])
 
     def _receive(self, peer: int, combine: Function) -> None:
