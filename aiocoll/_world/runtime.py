@@ -4,6 +4,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 from aiocoll._core.native import Engine, running_time, service_waker, sweep
 from aiocoll._errors import GroupClosedError
@@ -77,7 +78,7 @@ class Runtime:
         for process in network.processes:
             left_behind.pop(process, None)
         identity = network.world_id, network.rank, len(network.routes)
-        links = {"transports": network.transports, "address": network.address}
+        links: dict[str, Any] = {"transports": network.transports, "address": network.address}
         self._trace = Trace.if_asked_for(*identity, **links)
         self._history = history.History(*identity, one_host=not network.may_span_hosts, **links)
         try:

@@ -38,6 +38,7 @@ def place(cupy):
 def world_options(request, cupy, monkeypatch):
     if request.param == "nccl-beside-tcp":
         monkeypatch.setenv("_AIOCOLL_TUNING", "ranks_per_host=1")
+        return OPTIONS[request.param] | {"device": cupy.cuda.Device()}
     return OPTIONS[request.param]
 
 

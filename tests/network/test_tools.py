@@ -152,7 +152,7 @@ def test_the_resilient_training_takes_a_restarted_rank_back(hosts, victim):
 
 def test_the_manuals_reconnect_loop(make_hosts):
     hosts = make_hosts(3)
-    (loop,) = (b for b in manual.blocks(ROOT / "docs/separate-jobs.md") if "ADDRESSES" in b.text)
+    (loop,) = (b for b in manual.blocks(ROOT / "docs/separate-jobs.md") if "work_in" in b.text)
     (hosts.folder / "member.py").write_text(loop.text)
     addresses = [f"node{host}:29600" for host in range(3)]
 
