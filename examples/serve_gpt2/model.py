@@ -1,5 +1,6 @@
 """GPT-2 in NumPy, split across the ranks of a group: by head, by hidden unit and by token."""
 
+import copy
 import json
 import math
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ def find(source, file_name):
 class Sequence:
     """What a rank keeps of one text: its heads' keys and values, and how to choose tokens."""
 
+    model: "GPT2"  # The keys and values mean nothing to other weights.
     keys: np.ndarray  # [block, head, position, feature]
     values: np.ndarray
     temperature: float
@@ -103,34 +105,48 @@ class GPT2:
         for key, value in ASSUMED.items():
             if config.get(key, value) != value:
                 raise ValueError(f"{source} has {key} {config[key]!r}, but only {value!r} works")
-        heads, epsilon = config["n_head"], config["layer_norm_epsilon"]
+        heads, self.depth = config["n_head"], config["n_layer"]
         if heads % group.size:
             raise ValueError(
                 f"the {heads} heads of {source} do not divide among {group.size} ranks"
             )
         self.group, self.end_of_text = group, config["eos_token_id"]
         self.heads, self.head_width = heads // group.size, config["n_embd"] // heads
+        self.epsilon, self.version = config["layer_norm_epsilon"], "base"
+        self.shapes = {}  # Of the whole weights, by name.
 
         with safe_open(find(source, "model.safetensors"), "np") as file:
             prefix = "transformer." if "transformer.wte.weight" in set(file.keys()) else ""
 
             def tensor(name):
-                return file.get_tensor(prefix + name).astype("float32", copy=False)
+                whole = file.get_tensor(prefix + name).astype("float32", copy=False)
+                self.shapes[name] = whole.shape
+                return whole
 
-            def reader(part):
-                return lambda name: (tensor(f"{part}{name}.weight"), tensor(f"{part}{name}.bias"))
+            self._take_share(tensor)
 
-            self.embedding = VocabParallelEmbedding.from_full(group, tensor("wte.weight"))
-            self.positions = tensor("wpe.weight")
-            self.blocks = [
-                Block(group, reader(f"h.{i}."), epsilon) for i in range(config["n_layer"])
-            ]
-            self.final_norm = LayerNorm(*reader("")("ln_f"), epsilon)
+    def _take_share(self, tensor):
+        def reader(part):
+            return lambda name: (tensor(f"{part}{name}.weight"), tensor(f"{part}{name}.bias"))
+
+        self.embedding = VocabParallelEmbedding.from_full(self.group, tensor("wte.weight"))
+        self.positions = tensor("wpe.weight")
+        self.blocks = [
+            Block(self.group, reader(f"h.{i}."), self.epsilon) for i in range(self.depth)
+        ]
+        self.final_norm = LayerNorm(*reader("")("ln_f"), self.epsilon)
         self.head = self.embedding.tied_output(gather_output=False)
+
+    def with_weights(self, version, weights):
+        """Another model of this shape, from a dict of whole weights. It involves no other rank."""
+        other = copy.copy(self)
+        other.version = version
+        other._take_share(weights.__getitem__)
+        return other
 
     def new_sequence(self, capacity, temperature=0.0, seed=0):
         shape = (2, len(self.blocks), self.heads, capacity, self.head_width)
-        return Sequence(*np.empty(shape, "float32"), temperature, np.random.default_rng(seed))
+        return Sequence(self, *np.empty(shape, "float32"), temperature, np.random.default_rng(seed))
 
     async def feed(self, batch):
         """Extends each sequence of the (sequence, tokens) pairs. Returns its last features."""

@@ -4,7 +4,8 @@
     aiocoll run -n 2 examples/serve_gpt2/serve.py
     curl -N http://127.0.0.1:8000/generate -d '{"prompt": "The meaning of life is"}'
 
-docs/parallel.md describes requests and answers.
+With `--trainer`, it takes new weights from train.py while it serves. docs/parallel.md describes
+that, and requests and answers.
 """
 
 import argparse
@@ -17,9 +18,10 @@ import sys
 
 from aiohttp import web
 from model import DEFAULT_MODEL, GPT2, find
-from scheduler import Scheduler, Unavailable, follow
+from scheduler import Scheduler, Shard, Unavailable, follow
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
+from updates import subscribe
 
 import aiocoll
 
@@ -42,7 +44,11 @@ def error_response(status, error):
 
 class Api:
     def __init__(self, scheduler, tokenizer):
-        self.scheduler, self.tokenizer, self.model = scheduler, tokenizer, scheduler.model
+        self.scheduler, self.tokenizer = scheduler, tokenizer
+
+    @property
+    def model(self):
+        return self.scheduler.shard.model
 
     def parse(self, data):
         """The arguments of `Scheduler.generate`. Whatever could fail on a rank is refused here."""
@@ -96,22 +102,23 @@ class Api:
 
     async def stream(self, tokens, write):
         decoder, seen = DecodeStream(skip_special_tokens=True), []
-        async for token in tokens:
+        async for token, version in tokens:
             seen.append(token)
             # A token may end within a character, which then comes with a later one.
-            await write({"token": token, "text": decoder.step(self.tokenizer, token) or ""})
+            text = decoder.step(self.tokenizer, token) or ""
+            await write({"token": token, "text": text, "version": version})
         finish = "stop" if seen[-1] == self.model.end_of_text else "length"
-        await write({"finish": finish, "completion": self.tokenizer.decode(seen)})
+        completion = self.tokenizer.decode(seen)
+        await write({"finish": finish, "completion": completion, "version": version})
 
     async def health(self, _request):
         if self.scheduler.failure:
             return error_response(503, self.scheduler.failure)
         state = {"ranks": self.model.group.size, "requests": len(self.scheduler.requests)}
-        return web.json_response(state)
+        return web.json_response(state | {"version": self.scheduler.version})
 
 
-async def serve(model, options):
-    scheduler = Scheduler(model)
+async def serve(scheduler, options):
     api = Api(scheduler, Tokenizer.from_file(find(options.model, "tokenizer.json")))
     app = web.Application(client_max_size=MAX_BODY_BYTES)
     app.add_routes([web.post("/generate", api.generate), web.get("/health", api.health)])
@@ -121,16 +128,28 @@ async def serve(model, options):
         await web.TCPSite(runner, options.host, options.port).start()
         host, port = runner.addresses[0][:2]
         host = f"[{host}]" if ":" in host else host
-        print(f"ranks: {model.group.size}, listening on http://{host}:{port}", flush=True)
+        print(f"ranks: {scheduler.group.size}, listening on http://{host}:{port}", flush=True)
         await scheduler.run()
     finally:
         await runner.cleanup()
 
 
 async def main(world, options):
-    model = GPT2(world, options.model)
+    shard = Shard(GPT2(world, options.model))
     await world.barrier(timeout=math.inf)  # A download may take any time.
-    await (serve(model, options) if world.rank == 0 else follow(model))
+    scheduler = Scheduler(shard) if world.rank == 0 else None
+    jobs = []
+    if options.trainer:
+        # A group of its own, so that its collectives need no order with those of the model.
+        jobs.append(subscribe(await world.split(0), options.trainer, shard, scheduler))
+    jobs.append(serve(scheduler, options) if scheduler else follow(shard))
+    tasks = list(map(asyncio.create_task, jobs))
+    try:
+        await next(asyncio.as_completed(tasks))
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
 
 def parse_options():
@@ -142,6 +161,7 @@ def parse_options():
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on")
     parser.add_argument("--port", type=int, default=8000, help="0 takes any free one")
     parser.add_argument("--timeout", type=float, default=30, help="seconds to wait for a rank")
+    parser.add_argument("--trainer", metavar="HOST:PORT", help="where train.py listens")
     return parser.parse_args()
 
 
