@@ -35,7 +35,8 @@ DEADLINE = 600
 INHERITED = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 TESTS = ["transports/test_conformance.py", "arrays/test_data.py", "core/test_work.py"]
 TEST_PACKAGES = ["pytest", "pytest-asyncio", "hypothesis", "ml_dtypes", "uvloop"]
-NEEDS_GPU = "gpu_overlap.py"
+# One needs a GPU. The other needs torch, which is gigabytes from PyPI, and has tests of its own.
+LEFT_OUT = {"gpu_overlap.py", "train.py"}
 ADDED_OPTIONS = {
     "serve.py": "--port 0",
     "benchmark.py": "--rounds 1 --tokens 2 --streams 1",
@@ -147,7 +148,7 @@ def example_commands(source):
     found = collections.defaultdict(list)
     for file in sorted(source.glob("examples/**/*.py")):
         text = file.read_text()
-        if "__main__" not in text or file.name == NEEDS_GPU:
+        if "__main__" not in text or file.name in LEFT_OUT:
             continue
         installs = ()
         lines = re.findall(

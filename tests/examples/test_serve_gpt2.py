@@ -15,9 +15,9 @@ from pathlib import Path
 
 import pytest
 from support import ROOT
+from support.distilgpt2 import download, python
 
 SERVE = ROOT / "examples" / "serve_gpt2" / "serve.py"
-MODEL = "distilbert/distilgpt2"
 NEEDED = ("aiohttp", "huggingface_hub", "safetensors", "tokenizers", "torch", "transformers")
 DEADLINE = 60
 TOKENS = 10
@@ -37,26 +37,7 @@ def folder():
     missing = [name for name in NEEDED if importlib.util.find_spec(name) is None]
     if missing and not os.environ.get("CI"):
         pytest.skip(f"needs {', '.join(missing)}")
-    source = f"""
-from huggingface_hub import hf_hub_download
-for name in "tokenizer.json", "model.safetensors", "config.json":
-    path = hf_hub_download({MODEL!r}, name)
-print(path)
-"""
-    try:
-        return Path(python(source, deadline=300).strip()).parent
-    except (subprocess.SubprocessError, AssertionError) as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"cannot download {MODEL}: {error}")
-
-
-def python(source, *arguments, deadline=120):
-    """In a process of its own, which keeps these libraries' threads and warnings out of pytest."""
-    command = [sys.executable, "-c", source, *map(str, arguments)]
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=deadline)
-    assert finished.returncode == 0, finished.stderr
-    return finished.stdout
+    return download()
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +84,7 @@ class Server:
             *lines, last = map(json.loads, response)
         tokens, text = [line["token"] for line in lines], last["completion"]
         assert "".join(line["text"] for line in lines).rstrip("\ufffd") == text.rstrip("\ufffd")
+        assert {line["version"] for line in [*lines, last]} == {"base"}
         assert last["finish"] == ("stop" if tokens[-1] == 50256 else "length")
         return [tokens, text]
 
