@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +30,14 @@ def find(source, file_name):
     from huggingface_hub import hf_hub_download
 
     return hf_hub_download(source, file_name)
+
+
+def by_layer(named):
+    """Splits a dict by layer, in an order that is the same everywhere. The embedding is first."""
+    layers = {}
+    for name in sorted(named, reverse=True):
+        layers.setdefault(re.match(r"h\.\d+|\w+", name)[0], {})[name] = named[name]
+    return layers
 
 
 @dataclass
@@ -105,7 +114,7 @@ class GPT2:
         for key, value in ASSUMED.items():
             if config.get(key, value) != value:
                 raise ValueError(f"{source} has {key} {config[key]!r}, but only {value!r} works")
-        heads, self.depth = config["n_head"], config["n_layer"]
+        heads, depth = config["n_head"], config["n_layer"]
         if heads % group.size:
             raise ValueError(
                 f"the {heads} heads of {source} do not divide among {group.size} ranks"
@@ -114,6 +123,7 @@ class GPT2:
         self.heads, self.head_width = heads // group.size, config["n_embd"] // heads
         self.epsilon, self.version = config["layer_norm_epsilon"], "base"
         self.shapes = {}  # Of the whole weights, by name.
+        self.blocks = [None] * depth
 
         with safe_open(find(source, "model.safetensors"), "np") as file:
             prefix = "transformer." if "transformer.wte.weight" in set(file.keys()) else ""
@@ -123,25 +133,31 @@ class GPT2:
                 self.shapes[name] = whole.shape
                 return whole
 
-            self._take_share(tensor)
+            for layer in "wte", "wpe", *(f"h.{i}" for i in range(depth)), "ln_f":
+                self.load(layer, tensor)
 
-    def _take_share(self, tensor):
-        def reader(part):
-            return lambda name: (tensor(f"{part}{name}.weight"), tensor(f"{part}{name}.bias"))
+    def load(self, layer, tensor):
+        """Copies this rank's share of a layer. `tensor(name)` gives a whole weight."""
 
-        self.embedding = VocabParallelEmbedding.from_full(self.group, tensor("wte.weight"))
-        self.positions = tensor("wpe.weight")
-        self.blocks = [
-            Block(self.group, reader(f"h.{i}."), self.epsilon) for i in range(self.depth)
-        ]
-        self.final_norm = LayerNorm(*reader("")("ln_f"), self.epsilon)
-        self.head = self.embedding.tied_output(gather_output=False)
+        def read(part):
+            return tensor(f"{part}.weight"), tensor(f"{part}.bias")
 
-    def with_weights(self, version, weights):
-        """Another model of this shape, from a dict of whole weights. It involves no other rank."""
+        if layer == "wte":
+            self.embedding = VocabParallelEmbedding.from_full(self.group, tensor("wte.weight"))
+            self.head = self.embedding.tied_output(gather_output=False)
+        elif layer == "wpe":
+            self.positions = tensor("wpe.weight")
+        elif layer == "ln_f":
+            self.final_norm = LayerNorm(*read("ln_f"), self.epsilon)
+        else:
+            block = Block(self.group, lambda part: read(f"{layer}.{part}"), self.epsilon)
+            self.blocks[int(layer.removeprefix("h."))] = block
+
+    def blank(self, version):
+        """A model of this shape that has no weights, until each layer has been loaded."""
         other = copy.copy(self)
-        other.version = version
-        other._take_share(weights.__getitem__)
+        other.version, other.blocks = version, [None] * len(self.blocks)
+        other.embedding = other.head = other.positions = other.final_norm = None
         return other
 
     def new_sequence(self, capacity, temperature=0.0, seed=0):

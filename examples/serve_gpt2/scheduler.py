@@ -47,9 +47,6 @@ class Shard:
         self.group, self.model, self.sequences = model.group, model, {}
         self.staged = collections.deque()  # Newer models, which no step has named yet.
 
-    async def stage(self, version, weights):
-        self.staged.append(await asyncio.to_thread(self.model.with_weights, version, weights))
-
     async def run(self, step):
         """The tokens that the step chooses, by request number."""
         while self.model.version != step.version:

@@ -9,6 +9,7 @@ import math
 import sys
 
 import numpy as np
+from model import by_layer
 
 import aiocoll
 
@@ -38,7 +39,8 @@ class Publisher:
         try:
             for rank in range(1, link.size):
                 await link.send_object(version, rank, timeout=self.timeout)
-            await link.broadcast(weights, TRAINER, timeout=self.timeout)  # One copy for each host.
+            for layer in by_layer(weights).values():  # A broadcast crosses to each host once.
+                await link.broadcast(layer, TRAINER, timeout=self.timeout)
             await link.barrier(timeout=self.timeout)  # Every rank has staged it.
             await link.barrier(timeout=self.timeout)  # The server has switched.
         except BaseException:
@@ -67,11 +69,16 @@ async def subscribe(group, address, shard, scheduler):
 
 
 async def receive(link, version, shard, scheduler):
-    # New arrays, so a push that breaks off has written to nothing that serves.
-    weights = {name: np.empty(shape, "float32") for name, shape in shard.model.shapes.items()}
-    await link.broadcast(weights, TRAINER)
-    await shard.stage(version, weights)
-    await link.barrier()  # The broadcast may have failed on another rank. Then so does this.
+    # A new model, so a push that breaks off has written to nothing that serves.
+    model, loop, copies = shard.model.blank(version), asyncio.get_running_loop(), []
+    for layer, shapes in by_layer(model.shapes).items():
+        weights = {name: np.empty(shape, "float32") for name, shape in shapes.items()}
+        await link.broadcast(weights, TRAINER)
+        # A thread cuts out this rank's share while the next layer arrives.
+        copies.append(loop.run_in_executor(None, model.load, layer, weights.get))
+    await asyncio.gather(*copies)
+    shard.staged.append(model)
+    await link.barrier()  # A broadcast may have failed on another rank. Then so does this.
     if scheduler:
         scheduler.switch_to(version)
     await link.barrier()
