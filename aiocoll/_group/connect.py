@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -118,6 +119,8 @@ def join_group(
 ) -> ProcessGroup:
     """It blocks. `private` is a subgroup of the whole job, which this closes."""
     caller, setback, transport = Caller(targets, secret, Purpose.LISTENER), "", options.transport
+    if private is not None:  # The others wait there for the first rank, which warns for all.
+        private._warned_until = sys.maxsize
     try:
         while True:
             job, options.transport = _Job(private, deadline), transport

@@ -151,6 +151,16 @@ async def test_timeouts_say_how_far_the_job_got(listener, address):
     assert "no accept has let it in" in str(errors[2])
 
 
+async def test_a_job_that_waits_long_is_warned_only_of_its_connect(listener, monkeypatch, caplog):
+    monkeypatch.setenv("AIOCOLL_WARN_AFTER", "0.1")
+    with local_groups(2) as job:
+        attempts = [connect(listener.address, group=each, timeout=1.5) for each in job]
+        for outcome in await asyncio.gather(*attempts, return_exceptions=True):
+            assert isinstance(outcome, aiocoll.OperationTimeout)
+    assert "connect has waited" in caplog.text
+    assert "all_gather_v" not in caplog.text
+
+
 async def test_a_wrong_secret_or_version_is_refused_at_once(listener, caplog):
     with pytest.raises(aiocoll.CommunicationError, match="another secret") as caught:
         await connect(listener.address, secret="guess")
