@@ -1,7 +1,9 @@
 """GPT-2 in NumPy, split across the ranks of a group: by head, by hidden unit and by token."""
 
+import copy
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,10 +32,19 @@ def find(source, file_name):
     return hf_hub_download(source, file_name)
 
 
+def by_layer(named):
+    """Splits a dict by layer, in an order that is the same everywhere. The embedding is first."""
+    layers = {}
+    for name in sorted(named, reverse=True):
+        layers.setdefault(re.match(r"h\.\d+|\w+", name)[0], {})[name] = named[name]
+    return layers
+
+
 @dataclass
 class Sequence:
     """What a rank keeps of one text: its heads' keys and values, and how to choose tokens."""
 
+    model: "GPT2"  # The keys and values mean nothing to other weights.
     keys: np.ndarray  # [block, head, position, feature]
     values: np.ndarray
     temperature: float
@@ -103,34 +114,55 @@ class GPT2:
         for key, value in ASSUMED.items():
             if config.get(key, value) != value:
                 raise ValueError(f"{source} has {key} {config[key]!r}, but only {value!r} works")
-        heads, epsilon = config["n_head"], config["layer_norm_epsilon"]
+        heads, depth = config["n_head"], config["n_layer"]
         if heads % group.size:
             raise ValueError(
                 f"the {heads} heads of {source} do not divide among {group.size} ranks"
             )
         self.group, self.end_of_text = group, config["eos_token_id"]
         self.heads, self.head_width = heads // group.size, config["n_embd"] // heads
+        self.epsilon, self.version = config["layer_norm_epsilon"], "base"
+        self.shapes = {}  # Of the whole weights, by name.
+        self.blocks = [None] * depth
 
         with safe_open(find(source, "model.safetensors"), "np") as file:
             prefix = "transformer." if "transformer.wte.weight" in set(file.keys()) else ""
 
             def tensor(name):
-                return file.get_tensor(prefix + name).astype("float32", copy=False)
+                whole = file.get_tensor(prefix + name).astype("float32", copy=False)
+                self.shapes[name] = whole.shape
+                return whole
 
-            def reader(part):
-                return lambda name: (tensor(f"{part}{name}.weight"), tensor(f"{part}{name}.bias"))
+            for layer in "wte", "wpe", *(f"h.{i}" for i in range(depth)), "ln_f":
+                self.load(layer, tensor)
 
-            self.embedding = VocabParallelEmbedding.from_full(group, tensor("wte.weight"))
+    def load(self, layer, tensor):
+        """Copies this rank's share of a layer. `tensor(name)` gives a whole weight."""
+
+        def read(part):
+            return tensor(f"{part}.weight"), tensor(f"{part}.bias")
+
+        if layer == "wte":
+            self.embedding = VocabParallelEmbedding.from_full(self.group, tensor("wte.weight"))
+            self.head = self.embedding.tied_output(gather_output=False)
+        elif layer == "wpe":
             self.positions = tensor("wpe.weight")
-            self.blocks = [
-                Block(group, reader(f"h.{i}."), epsilon) for i in range(config["n_layer"])
-            ]
-            self.final_norm = LayerNorm(*reader("")("ln_f"), epsilon)
-        self.head = self.embedding.tied_output(gather_output=False)
+        elif layer == "ln_f":
+            self.final_norm = LayerNorm(*read("ln_f"), self.epsilon)
+        else:
+            block = Block(self.group, lambda part: read(f"{layer}.{part}"), self.epsilon)
+            self.blocks[int(layer.removeprefix("h."))] = block
+
+    def blank(self, version):
+        """A model of this shape that has no weights, until each layer has been loaded."""
+        other = copy.copy(self)
+        other.version, other.blocks = version, [None] * len(self.blocks)
+        other.embedding = other.head = other.positions = other.final_norm = None
+        return other
 
     def new_sequence(self, capacity, temperature=0.0, seed=0):
         shape = (2, len(self.blocks), self.heads, capacity, self.head_width)
-        return Sequence(*np.empty(shape, "float32"), temperature, np.random.default_rng(seed))
+        return Sequence(self, *np.empty(shape, "float32"), temperature, np.random.default_rng(seed))
 
     async def feed(self, batch):
         """Extends each sequence of the (sequence, tokens) pairs. Returns its last features."""
