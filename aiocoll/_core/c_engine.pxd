@@ -204,7 +204,7 @@ cdef extern from "engine.h" nogil:
     uint64_t context_collectives_called(CEngine *, Context *)
     int context_unreceived(CEngine *, Context *, int, Unreceived *, int)
 
-    Context *context_open(CEngine *, uint64_t, const int *, int, int)
+    Context *context_open(CEngine *, uint64_t, const int *, int, int, const int *, int)
     void context_abort(CEngine *, Context *, const char *, size_t)
     void context_give_up(CEngine *, Context *, int, const char *, size_t)
     void context_release(CEngine *, Context *)

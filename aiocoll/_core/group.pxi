@@ -45,9 +45,11 @@ cdef class Group:
         self.largest_gathered = 4 * planner.inline_bytes // min(self.size, 256)
         self.timeout = parse_duration(timeout)
         self.default_sync = -1 if sync_op is None else bool(sync_op)
-        cdef cnp.ndarray table = np.array(members, dtype=np.intc)
+        ring, width = planner.handshake_ring()
+        cdef cnp.ndarray table = np.array([members, ring], dtype=np.intc)
+        cdef int *rows = <int *>cnp.PyArray_DATA(table)
         self.context = context_open(
-            engine.c, context, <int *>cnp.PyArray_DATA(table), self.size, radix
+            engine.c, context, rows, self.size, radix, rows + self.size, width
         )
         if not self.context:
             raise CommunicationError("this group has been made already")

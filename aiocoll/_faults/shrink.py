@@ -14,6 +14,7 @@ only ranks that have repeated a decision count towards `min_size`. Each does tha
 groups cannot both have a majority.
 """
 
+import collections
 import contextlib
 import hashlib
 import math
@@ -39,7 +40,7 @@ class _Heard:
     """By world rank."""
 
     here: dict[int, float] = field(default_factory=dict)  # With its deadline.
-    followers: set[int] = field(default_factory=set)
+    followers: dict[int, list[int]] = field(default_factory=dict)  # With those that it has lost.
     decisions: dict[int, tuple[int, list[int]]] = field(default_factory=dict)  # Leader, survivors.
     since: float = field(default_factory=running_time)
 
@@ -68,6 +69,16 @@ class _Aborted:
 def _new_context(group: Members, number: int, survivors: list[int]) -> int:
     seed = f"{group._context} {number} {survivors}".encode()
     return int.from_bytes(hashlib.blake2b(seed, digest_size=8).digest())
+
+
+def _all_connected(candidates: list[int], lost: dict[int, list[int]]) -> list[int]:
+    """A network may part two ranks that both reach the leader. Those with most losses go."""
+    kept = list(candidates)
+    while breaks := [(a, b) for a in kept for b in lost[a] if b in kept]:
+        ends = collections.Counter(rank for pair in breaks for rank in pair)
+        accused = collections.Counter(b for _, b in breaks)
+        kept.remove(max(reversed(kept), key=lambda rank: (ends[rank], accused[rank])))
+    return kept
 
 
 class Shrinking:
@@ -126,7 +137,7 @@ class Shrinking:
         elif says == "here":
             heard.here[peer] = running_time() + fields["seconds"]
         else:
-            heard.followers.add(peer)
+            heard.followers[peer] = fields["lost"]
 
     def _decline(self, aborted: _Aborted, number: int, peer: int, survivors: list[int]) -> None:
         """This rank has aborted, and those that counted it in must not wait for it."""
@@ -180,14 +191,14 @@ class Shrinking:
         }
         if attempt.survivors is None:
             attempt.suspects |= gone
-            self._try_to_decide(attempt, number, heard, now)
+            self._try_to_decide(attempt, number, gone, now)
         if (survivors := attempt.survivors) is None:
             return False
         for peer in heard.decisions.keys() & survivors:
             if self._notices.rank not in heard.decisions[peer][1]:
                 survivors = heard.decisions[peer][1]
         unheard = set(survivors) - gone - heard.decisions.keys()
-        sure = [peer for peer, (_, chosen) in heard.decisions.items() if chosen == survivors]
+        sure = [p for p in survivors if p in heard.decisions and heard.decisions[p][1] == survivors]
         deadline = attempt.echo_deadline
         if len(sure) < attempt.min_size <= len(sure) + len(unheard):
             deadline = max(deadline, heard.here[self._notices.rank])
@@ -196,9 +207,9 @@ class Shrinking:
         self._conclude(attempt, number, survivors, sure)
         return True
 
-    def _try_to_decide(self, attempt: _Attempt, number: int, heard: _Heard, now: float) -> None:
+    def _try_to_decide(self, attempt: _Attempt, number: int, gone: set[int], now: float) -> None:
         group: Members = attempt.operation.group
-        members, own = group._members, self._notices.rank
+        members, own, heard = group._members, self._notices.rank, attempt.heard
         deadline = min(heard.here[peer] for peer in (own, *heard.here.keys() - attempt.suspects))
         if now >= deadline:
             attempt.suspects.update(set(members) - heard.here.keys())
@@ -206,7 +217,7 @@ class Shrinking:
         allowance = _ANSWER_SECONDS * (1 if attempt.leader == own else 3)
         if attempt.leader is not None and now >= max(attempt.leader_since, deadline) + allowance:
             waited_for = [attempt.leader] if attempt.leader != own else members
-            attempt.suspects.update(set(waited_for) - heard.followers)
+            attempt.suspects.update(set(waited_for) - heard.followers.keys())
         attempt.suspects.discard(own)
 
         floor = 0 if attempt.leader is None else members.index(attempt.leader)
@@ -215,12 +226,13 @@ class Shrinking:
         )
         if leader != attempt.leader:
             attempt.leader, attempt.leader_since = leader, now
-            self._say(group, number, [leader], says="follow")
+            self._say(group, number, [leader], says="follow", lost=sorted(gone))
 
         if leader != own:
             decision = heard.decisions.get(leader)
-        elif set(members) - attempt.suspects <= heard.followers | heard.decisions.keys():
+        elif set(members) - attempt.suspects <= heard.followers.keys() | heard.decisions.keys():
             survivors = [p for p in members if p in heard.followers and p not in attempt.suspects]
+            survivors = _all_connected(survivors, heard.followers)
             decision = max(heard.decisions.values(), default=(group.rank, survivors))
             decision = (max(group.rank, decision[0]), decision[1])
         else:
@@ -237,8 +249,10 @@ class Shrinking:
         try:
             if self._notices.rank not in survivors:
                 kept = name_ranks(map(group._members.index, survivors))
+                lost = {group._members[member] for member in group.failed_ranks}
+                why = "is cut off" if lost.intersection(survivors) else "came too late"
                 raise OperationTimeout(
-                    f"{operation.call()} on rank {group.rank} of {group._title} came too late: "
+                    f"{operation.call()} on rank {group.rank} of {group._title} {why}: "
                     f"{kept} went on without this rank, which should now close the group",
                     missing=[group.rank],
                 )

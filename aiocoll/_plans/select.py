@@ -1,5 +1,6 @@
 """Which plan a collective gets, by its op type, its size and where its ranks are."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -73,6 +74,18 @@ class Planner(NamedTuple):
             small = piece * count if op_type.deals else piece
         inline = self.inline_bytes // count
         return inline, max(inline, small)
+
+    def handshake_ring(self) -> tuple[Sequence[int], int]:
+        """The members in the handshake's order, and how many its first rounds cover.
+
+        If all hosts have as many ranks, they take turns. A rank then hears of one rank of each host
+        over the network, and of all the others from its neighbours.
+        """
+        _, count, hosts = self.topology
+        by_host = [] if hosts is None else Hosts(hosts).members
+        if len(set(map(len, by_host))) != 1:
+            return range(count), count
+        return [member for turn in zip(*by_host, strict=True) for member in turn], len(by_host)
 
     def plan(self, op_type: OpType, root: int, in_place: bool, size: int) -> bytes:
         return _plan(op_type, self.topology, root, in_place, size)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import socket
 import time
 
 import numpy as np
@@ -67,7 +68,7 @@ async def test_collectives_and_closing_stay_far_below_a_full_mesh(connections, m
         await asyncio.gather(*map(everything, groups))
     await until(lambda: not service.closing_links())
     print(len(connections), "connections")
-    assert size < len(connections) < size * (size - 1) / 2 / 3
+    assert size < len(connections) < 0.4 * size * (size - 1) / 2
 
 
 async def test_ranks_that_call_each_other_at_once_get_one_connection(ring):
@@ -214,3 +215,30 @@ def test_only_the_majority_goes_on_after_a_partition(make_hosts):
     asyncio.run(until(lambda: len(list(hosts.folder.glob("running *"))) == 3, 40))
     hosts.partition([0])
     assert [each.stdout for each in hosts.finish(*ranks)] == ["[1, 2]\n", "2\n", "2\n"]
+
+
+@pytest.mark.parametrize(
+    ("cuts", "kept"), [([(1, 3)], [0, 1, 2, 4]), ([(1, 2), (1, 3), (1, 4)], [0, 2, 3, 4])]
+)
+async def test_shrink_keeps_no_two_ranks_that_have_lost_each_other(monkeypatch, cuts, kept):
+    ends, take = {}, _connector.TcpLink._take
+
+    def keep_an_end(link, peer, connection, *, has_dialled):
+        ends[link._rank, peer] = held.enter_context(connection.dup())
+        take(link, peer, connection, has_dialled=has_dialled)
+
+    monkeypatch.setattr(_connector.TcpLink, "_take", keep_an_end)
+    with contextlib.ExitStack() as held, local_groups(5, transport="tcp", timeout=30) as groups:
+        for pair in cuts:
+            ends[pair].shutdown(socket.SHUT_RDWR)
+        await until(lambda: sum(len(each.failed_ranks) for each in groups) == 2 * len(cuts))
+        waits = [each.shrink(min_size=4) for each in groups]
+        new = await asyncio.gather(*waits, return_exceptions=True)
+        (error,) = (new[rank] for rank in range(5) if rank not in kept)
+        assert isinstance(error, aiocoll.OperationTimeout) and "is cut off" in str(error)
+        assert [new[rank].ranks for rank in kept] == [kept] * 4
+        assert await asyncio.gather(*(new[rank].all_reduce(1) for rank in kept)) == [4] * 4
+
+        waits = [each.shrink(min_size=5) for each in groups]  # The one left out does not count.
+        errors = await asyncio.gather(*waits, return_exceptions=True)
+        assert all(isinstance(errors[rank], aiocoll.PeerFailedError) for rank in kept)

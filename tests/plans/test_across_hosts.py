@@ -17,7 +17,16 @@ from aiocoll._plans.steps import Topology
 from aiocoll.testing import local_groups
 
 SMALL_THRESHOLDS = "chunk_bytes=2048,frame_bytes=2048,inline_bytes=1024"
-PLACEMENTS = ["12", "1122", "12121", "1111123", "123456789", "11111111112", "3112233221" * 3 + "44"]
+PLACEMENTS = [
+    "12",
+    "1122",
+    "12121",
+    "1111123",
+    "123456789",
+    "11111111112",
+    "123451234512345",
+    "3112233221" * 3 + "44",
+]
 
 
 @pytest.fixture(params=PLACEMENTS, ids=lambda placement: placement[:11])

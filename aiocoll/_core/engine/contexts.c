@@ -37,7 +37,8 @@ static Presence mark_gone(const Engine *engine, Departure *departure, int peer)
     return departure->presence = engine->peers[peer].has_left ? LEFT : LOST;
 }
 
-Context *context_open(Engine *engine, uint64_t id, const int *members, int size, int radix)
+Context *context_open(Engine *engine, uint64_t id, const int *members, int size, int radix,
+                      const int *ring, int width)
 {
     engine_lock(engine);
     Context *context = context_require(engine, id);
@@ -49,6 +50,11 @@ Context *context_open(Engine *engine, uint64_t id, const int *members, int size,
     context->owned = true;
     context->size = size;
     context->radix = radix;
+    context->width = width;
+    context->ring = memcpy(allocate(2 * size * sizeof(int)), ring, size * sizeof(int));
+    context->place_of = context->ring + size;
+    for (int place = 0; place < size; place++)
+        context->place_of[ring[place]] = place;
     context->members = memcpy(allocate(size * sizeof(int)), members, size * sizeof(int));
     context->member_of = memset(allocate(engine->settings.size * sizeof(int)), 0xff,
                                 engine->settings.size * sizeof(int));
@@ -59,6 +65,7 @@ Context *context_open(Engine *engine, uint64_t id, const int *members, int size,
             mark_gone(engine, &context->departures[peer], peer);
     }
     context->rank = context->member_of[engine->settings.rank];
+    context->place = context->place_of[context->rank];
     engine_unlock(engine);
     return context;
 }
@@ -82,6 +89,7 @@ static void context_free(Engine *engine, Context *context)
     list_remove(&context->in_closing);
     free(context->departures);
     free(context->members);
+    free(context->ring);
     free(context->member_of);
     free(context);
 }

@@ -378,8 +378,9 @@ int context_unreceived(Engine *, Context *, int source, Unreceived *, int capaci
 typedef enum { PRESENT, LEAVING, LEFT, FAILED, LOST } Presence;
 
 /* `members` lists engine ranks in group order. A round of the handshake reaches
-   `radix - 1` of them. */
-Context *context_open(Engine *, uint64_t id, const int *members, int size, int radix);
+   `radix - 1` of them, in the order of `ring`. One round ends with exactly `width` heard of. */
+Context *context_open(Engine *, uint64_t id, const int *members, int size, int radix,
+                      const int *ring, int width);
 /* Fails what is pending and tells the members why. Follow with an OP_CLOSE to see the news out. */
 void context_abort(Engine *, Context *, const char *reason, size_t bytes);
 /* Takes a member for lost, in this context alone, so that its closing need not wait. */

@@ -2,7 +2,8 @@
 
    In rounds of growing stride each rank tells `radix - 1` ranks below it all that it has heard
    from the ranks above it (Bruck's all-gather). The pattern depends on membership alone, so ranks
-   that disagree still meet, and all reach one verdict.
+   that disagree still meet, and all reach one verdict. "Above" and "below" go by a ring, whose order
+   may be such that the first rounds cross the network and the rest stay within a host.
 
    A collective that fails before its verdict stays behind as a tombstone: it has no arrays, but
    still takes its turn and passes the failure on. That keeps late ranks, and later uses of its
@@ -19,10 +20,8 @@
 /* The next distance in the pattern, given the stride of the round that `distance` is in. */
 static inline int64_t next_distance(const Context *context, int64_t distance, int64_t *stride)
 {
-    distance += *stride;
-    if (distance == *stride * context->radix)
-        *stride = distance;
-    return distance;
+    int64_t end = end_of_round(context, *stride);
+    return distance + *stride < end ? distance + *stride : (*stride = end);
 }
 
 static ReceivedFrame *handshake_at(const Op *op, int64_t distance)
@@ -36,7 +35,7 @@ static ReceivedFrame *handshake_at(const Op *op, int64_t distance)
 
 static inline int distance_of(const Context *context, int peer)
 {
-    return wrapped(context, context->member_of[peer] - context->rank);
+    return wrapped(context, context->place_of[context->member_of[peer]] - context->place);
 }
 
 static inline bool carries_payload(const Op *op)
@@ -68,11 +67,11 @@ static void send_round(Engine *engine, Op *op)
     int64_t stride = op->collective.stride;
     Header header = header_for(op, FRAME_HANDSHAKE);
     for (int64_t distance = stride; distance < round_end(op); distance += stride) {
-        int member = wrapped(context, context->rank - distance);
-        expect_member(engine, context, wrapped(context, context->rank + distance));
+        int member = member_at(context, -distance);
+        expect_member(engine, context, member_at(context, distance));
         if (presence_of(context, member) >= LEFT)
             continue;
-        int64_t ranks = smaller(stride, context->size - distance);
+        int64_t ranks = smaller(stride, round_end(op) - distance);
         int64_t bytes = carries_payload(op) ? inline_bytes(engine, op, ranks) : 0;
         char *payload = frame_begin(engine, context->members[member], bytes);
         if (bytes)
@@ -98,7 +97,7 @@ static void take_back_handshakes(Engine *engine, const Op *op)
     header.clock = 0;
     for (int64_t distance = 1, stride = 1; distance < round_end(op);
          distance = next_distance(context, distance, &stride)) {
-        int member = wrapped(context, context->rank - distance);
+        int member = member_at(context, -distance);
         if (presence_of(context, member) < LEFT)
             frame_send(engine, context->members[member], &header);
     }
@@ -189,7 +188,7 @@ static bool round_complete(Engine *engine, Op *op)
     for (int64_t distance = stride; distance < round_end(op); distance += stride) {
         if (handshake_at(op, distance))
             continue;
-        int member = wrapped(context, context->rank + distance);
+        int member = member_at(context, distance);
         if (presence_of(context, member) < LEFT)
             complete = false;
         else if (!op->collective.tombstone)
@@ -329,7 +328,7 @@ void collectives_advance(Engine *engine, Entry *entry)
         if (!round_complete(engine, op))
             break;
         if (round_end(op) < entry->context->size) {
-            op->collective.stride *= entry->context->radix;
+            op->collective.stride = round_end(op);
             send_round(engine, op);
         } else if (op->collective.repeats && entry->context->phase == CONTEXT_OPEN) {
             entry = refusal_repeat(engine, op);

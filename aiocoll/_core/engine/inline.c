@@ -1,7 +1,7 @@
 /* Inline payloads, which are small enough to travel with the handshake, and finishing from them.
 
    A rank's contribution is its view 0 or, in an uneven collective, its bundle. A handshake carries
-   the contributions of consecutive ranks. */
+   the contributions of ranks that are consecutive in its ring. */
 #include "run.h"
 
 static inline bool contributes(const Op *op, int member)
@@ -40,7 +40,7 @@ static int64_t locate(const Op *op, int ranks, const char **contributions)
         int end = next == handshakes ? ranks : CONTAINER(next, ReceivedFrame, in_queue)->distance;
         const char *at = frame->payload;
         for (int distance = frame->distance; distance < smaller(end, ranks); distance++) {
-            int member = wrapped(context, context->rank + distance);
+            int member = member_at(context, distance);
             contributions[member] = at;
             at += size_at(op, member, at);
         }
@@ -53,11 +53,11 @@ int64_t inline_bytes_in(const Op *op, const ReceivedFrame *handshake)
 {
     const Context *context = op->context;
     int64_t stride = 1, total = 0;
-    while (stride * context->radix <= handshake->distance)
-        stride *= context->radix;
-    int64_t end = smaller(handshake->distance + stride, context->size);
+    while (end_of_round(context, stride) <= handshake->distance)
+        stride = end_of_round(context, stride);
+    int64_t end = smaller(handshake->distance + stride, end_of_round(context, stride));
     for (int distance = handshake->distance; distance < end; distance++) {
-        int member = wrapped(context, context->rank + distance);
+        int member = member_at(context, distance);
         if (op->uneven && contributes(op, member) && total + BUNDLE_HEAD > handshake->bytes)
             return -1;
         total += size_at(op, member, handshake->payload + total);

@@ -104,7 +104,8 @@ struct Context {
     TableNode node;
     /* UNBORN holds frames from members that made the group sooner. */
     enum { CONTEXT_UNBORN, CONTEXT_OPEN, CONTEXT_LEAVING, CONTEXT_CLOSED } phase;
-    int rank, size, radix;
+    int rank, size, radix, width;
+    int *ring, *place_of, place; /* the handshake's order of the members; its inverse; this rank's */
     int *members;          /* group rank -> engine rank */
     int *member_of;        /* engine rank -> group rank */
     Departure *departures; /* by engine rank; NULL while nobody has left */
@@ -265,9 +266,21 @@ static inline int wrapped(const Context *context, int64_t member)
                       : member >= context->size ? member - context->size : member;
 }
 
+static inline int member_at(const Context *context, int64_t distance)
+{
+    return context->ring[wrapped(context, context->place + distance)];
+}
+
+/* How many ranks each has heard of after the round with this stride. */
+static inline int64_t end_of_round(const Context *context, int64_t stride)
+{
+    return smaller(stride * context->radix,
+                   stride < context->width ? context->width : context->size);
+}
+
 static inline int64_t round_end(const Op *op)
 {
-    return smaller(op->collective.stride * op->context->radix, op->context->size);
+    return end_of_round(op->context, op->collective.stride);
 }
 
 /* ordering.c */

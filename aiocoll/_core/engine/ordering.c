@@ -11,7 +11,7 @@ static void send_round(Engine *engine, Op *op)
                      .digest = op->collective.time, .clock = op->clock};
     int64_t stride = op->collective.stride;
     for (int64_t distance = stride; distance < round_end(op); distance += stride) {
-        int member = wrapped(context, context->rank - distance);
+        int member = member_at(context, -distance);
         if (presence_of(context, member) < LEFT)
             frame_send(engine, context->members[member], &header);
     }
@@ -36,13 +36,13 @@ bool ordering_advance(Engine *engine, Op *op)
     while (op->task->stage == STAGE_PROPOSED) {
         int64_t stride = op->collective.stride;
         for (int64_t distance = stride; distance < round_end(op); distance += stride)
-            if (!hear_from(op, wrapped(context, context->rank + distance)))
+            if (!hear_from(op, member_at(context, distance)))
                 return false;
         if (round_end(op) == context->size) {
             task_decide(engine, op->task, op->collective.time);
             return true;
         }
-        op->collective.stride *= context->radix;
+        op->collective.stride = round_end(op);
         send_round(engine, op);
     }
     return false;
