@@ -11,7 +11,7 @@ import numpy as np
 from aiocoll._arrays.dtypes import Array
 from aiocoll._core.native import Future, Work, future_of, parse_duration, work_for
 from aiocoll._errors import CommunicationError, GroupClosedError
-from aiocoll._group.admission import BrokenUpError, Meeting, masked, options_for_growth
+from aiocoll._group.admission import BrokenUpError, Meeting, known_to, masked, options_for_growth
 from aiocoll._group.membership import Membership, new_context
 from aiocoll._group.rounds import gather_json
 from aiocoll._optypes import CollectiveOptions
@@ -52,13 +52,14 @@ class _Members(Meeting):
         ends = [addresses.own_end(job.line.socket) for job in self._jobs]
         self.address = next(filter(None, ends), None)
         own = [job.size for job in self._jobs], self.address, secrets.token_hex(32)
-        sizes, ips, keys = zip(*self._gather(own), strict=True)
+        sizes, ips, nonces = zip(*self._gather(own), strict=True)
         if not any(ips):  # All come over loopback, so the members keep the network that they have.
             self.address = self._private._runtime.network.address
-        self.key, self.size = keys[0], self._private.size + sum(map(sum, sizes))
+        self.key = known_to(self._private, nonces[0]).hex()
+        self.size, is_alone = self._private.size + sum(map(sum, sizes)), sum(map(len, sizes)) == 1
         first = self._private.size + sum(map(sum, sizes[: self.rank]))
         for job in self._jobs:
-            job.line.send([first, self.size, transport, masked(self.key, job.shared)])
+            job.line.send([first, self.size, transport, masked(self.key, job.shared), is_alone])
             first += job.size
         return any(sizes)
 
@@ -144,6 +145,8 @@ class _Admission(Future):
                 members.tell("admitted")
             return world
         except BaseException:
+            if self._queue is not None:
+                self._queue.singles += len(jobs) * (len(jobs) > 1)
             if world is not None:
                 world._start_closing()
             raise

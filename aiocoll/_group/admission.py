@@ -4,7 +4,7 @@ Each side talks within itself on a private subgroup. Between the sides there is 
 each job: from its first rank to the member whose listener it waits at. On that go, in turn:
 
     member: "invited"       job: "ready", once all its ranks have answered
-    member: the job's place in the new world, and the key of its links
+    member: the job's place in the new world, the key of its links, and whether it comes alone
     job: its ranks' values  member: everyone's, for each round of the bootstrap
     member: "admitted"
 """
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiocoll._errors import PeerFailedError
 from aiocoll._group.membership import Membership
+from aiocoll._rendezvous.authentication import derive
 from aiocoll._rendezvous.bootstrap import no_mpi
 from aiocoll._rendezvous.listener import STEP_SECONDS
 from aiocoll._world import runtime
@@ -35,6 +36,12 @@ class BrokenUpError(PeerFailedError):
 def masked(key: str, shared: bytes) -> str:
     """And back again."""
     return bytes(a ^ b for a, b in zip(bytes.fromhex(key), shared, strict=True)).hex()
+
+
+def known_to(group: Membership | None, nonce: str) -> bytes:
+    """32 bytes that the members can work out, and that whoever reads their TCP links cannot."""
+    link = None if group is None else group._runtime.network.over_tcp
+    return derive(b"" if link is None else link.key, nonce.encode())
 
 
 def options_for_growth(options: Options, group: Membership | None) -> Options:

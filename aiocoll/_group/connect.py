@@ -1,14 +1,22 @@
 """`connect`: a newcomer's side of growing. admission.py has the protocol."""
 
 import contextlib
+import secrets
 import socket
 import sys
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from aiocoll._errors import CommunicationError, OperationTimeout, PeerFailedError, name_ranks
-from aiocoll._group.admission import BrokenUpError, Meeting, masked
+from aiocoll._core.call import Presence
+from aiocoll._errors import (
+    CommunicationError,
+    MismatchError,
+    OperationTimeout,
+    PeerFailedError,
+    name_ranks,
+)
+from aiocoll._group.admission import BrokenUpError, Meeting, known_to, masked
 from aiocoll._group.process_group import ProcessGroup
 from aiocoll._group.rounds import gather_json
 from aiocoll._os import addresses
@@ -20,6 +28,8 @@ from aiocoll._rendezvous.lines import Line
 from aiocoll._rendezvous.listener import REQUEST
 from aiocoll._world.options import Options
 
+_TRIES_ALONE = 2
+
 
 class _Job(Meeting):
     """One attempt. Only the job's first rank has a line."""
@@ -28,6 +38,7 @@ class _Job(Meeting):
         self._private, self._deadline = private, deadline
         self._line: Line | None = None
         self._shared = b""
+        self.is_alone: bool | None = None  # Once it has a place: whether no other job has one.
 
     def _gather(self, value: Any) -> list[Any]:
         """It must outlast the first rank's wait for an invitation."""
@@ -35,7 +46,9 @@ class _Job(Meeting):
 
     def _check_time(self) -> None:
         self._deadline.raise_if_cancelled()
-        if self._private is not None and (failed := self._private.failed_ranks):
+        if (group := self._private) is not None and (
+            failed := [m for m in range(group.size) if group._presence(m)[0] != Presence.PRESENT]
+        ):
             message = f"connect failed: {name_ranks(failed)} of its own group has gone or given up"
             raise PeerFailedError(message, ranks=failed)
         if self._deadline.is_spent():
@@ -92,8 +105,11 @@ class _Job(Meeting):
 
     def enter(self, options: Options) -> ProcessGroup:
         self._exchange()  # Its gathering shows that every rank of the job is there.
-        first, self.size, transport, key = self._exchange("ready")
-        self.key = self._gather(masked(key, self._shared) if self._shared else None)[0]
+        first, self.size, transport, key, self.is_alone = self._exchange("ready")
+        nonce = secrets.token_hex(32)
+        key = self._shared and masked(masked(key, self._shared), known_to(self._private, nonce))
+        key, nonce = self._gather([key or None, nonce])[0]
+        self.key = masked(key, known_to(self._private, nonce))
         self.rank = first + (0 if self._private is None else self._private.rank)
         if options.transport == "auto":
             options.transport = transport
@@ -119,6 +135,7 @@ def join_group(
 ) -> ProcessGroup:
     """It blocks. `private` is a subgroup of the whole job, which this closes."""
     caller, setback, transport = Caller(targets, secret, Purpose.LISTENER), "", options.transport
+    tries_left = _TRIES_ALONE
     if private is not None:  # The others wait there for the first rank, which warns for all.
         private._warned_until = sys.maxsize
     try:
@@ -129,6 +146,14 @@ def join_group(
                 return job.enter(options)
             except BrokenUpError as error:
                 setback = str(error)
+            except CommunicationError as error:
+                # It may be another job's fault, or a rank may have been slow just once.
+                is_of_meeting = type(error) in (CommunicationError, MismatchError)
+                if job.is_alone is None or deadline.cancelled or not is_of_meeting:
+                    raise
+                setback = f"Its last admission failed: {error}."
+                if (tries_left := tries_left - job.is_alone) == 0:
+                    raise
             finally:
                 job.hang_up()
     except BaseException as error:

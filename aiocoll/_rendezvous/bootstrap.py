@@ -243,7 +243,8 @@ class StoreBootstrap:
 
     def _absent(self) -> list[int]:
         """As far as a rank other than 0 can tell."""
-        return [rank for rank in self._get("missing") or () if rank != self.rank] or [0]
+        missing = self._get("missing") or {0, *self._store.unseen()}
+        return sorted(rank for rank in missing if rank != self.rank) or [0]
 
     def new_communicator(self) -> "Intracomm":
         raise no_mpi()

@@ -57,6 +57,7 @@ class ForeignStore(Store):
         self._own: dict[str, str] = {}
         self._roster: list[Any] = []
         self._left: Set[int] = set()
+        self._gives_none = False
         self._written: dict[str, str] = {}
         self._pause, self._is_settled = _SHORTEST_PAUSE, False
         self._publish()
@@ -97,6 +98,7 @@ class ForeignStore(Store):
             text = self._call(self._store.get, name) if is_there else None
         else:
             text = self._wait_for(name, writer)
+        self._gives_none |= text is None
         try:
             return None if text is None else dict(json.loads(text))
         except (TypeError, ValueError):
@@ -116,6 +118,10 @@ class ForeignStore(Store):
     def set(self, key: str, value: str) -> None:
         self._own[key] = value
         self._publish()
+
+    def unseen(self) -> list[int]:
+        ranks = range(self._size) if self._gives_none else ()  # Or else asking would wait.
+        return [rank for rank in ranks if self._read(rank, rank) is None]
 
     def settle(self) -> None:
         self._is_settled = True

@@ -29,6 +29,7 @@ class Queue:
         self._changed = threading.Condition()
         self._jobs: list[Newcomer] = []
         self.is_closed = False
+        self.singles = 0  # So many are taken one at a time, in case one of them fails the rest.
 
     async def add(self, connection: Connection) -> None:
         (size,) = REQUEST.unpack(await read_exactly(connection.socket, REQUEST.size))
@@ -56,7 +57,9 @@ class Queue:
 
     def take(self) -> list[Newcomer]:
         with self._changed:
-            jobs, self._jobs = self._jobs, []
+            count = 1 if self.singles and not self.is_closed else len(self._jobs)
+            jobs, self._jobs = self._jobs[:count], self._jobs[count:]
+            self.singles = max(0, self.singles - len(jobs))
         return jobs
 
     def close(self) -> None:

@@ -30,6 +30,10 @@ class Store:
         """The ranks that are known to have come and gone."""
         return frozenset()
 
+    def unseen(self) -> list[int]:
+        """The ranks that are known not to have come, without rank 0's word."""
+        return []
+
     def settle(self) -> None:
         """All ranks have come. Whoever comes now belongs to another rendezvous."""
 

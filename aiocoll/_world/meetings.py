@@ -103,9 +103,9 @@ def _store_of_torch(master: Address, rank: int, size: int, seconds: float) -> Ke
 @functools.cache
 def _warn_of_no_secret(master: Address) -> None:
     _logger.warning(
-        "rank 0 listens at %s with no secret, so whoever can reach that port may join this job and "
-        "run code in it. Set AIOCOLL_SECRET to the same random text on every rank",
-        master,
+        "rank 0 listens at port %d of every interface with no secret, so whoever can reach it may "
+        "join this job and run code in it. Set AIOCOLL_SECRET to one random text on every rank",
+        master.port,
     )
 
 

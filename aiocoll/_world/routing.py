@@ -32,6 +32,7 @@ class NetworkLink(Protocol):
     """What the TCP link has beyond the contract."""
 
     ip: str
+    key: bytes  # What its connections prove that they know.
 
     def limit_closing(self, silent: Iterable[int], seconds: float) -> None:
         """Once closed, it waits for no silent peer, and for the others no longer than that."""
@@ -50,11 +51,19 @@ class Network:
     oversubscribed: bool
     processes: Sequence[int]  # For each rank, a number that stands for its process.
     may_span_hosts: bool
-    address: str | None  # This rank's, if it uses TCP.
 
     @property
     def local_rank(self) -> int:
         return self.hosts[: self.rank].count(self.hosts[self.rank])
+
+    @property
+    def over_tcp(self) -> NetworkLink | None:
+        """Either every rank of a world has one, or none has."""
+        return next((link for link in self.links if isinstance(link, NetworkLink)), None)
+
+    @property
+    def address(self) -> str | None:
+        return None if (link := self.over_tcp) is None else link.ip
 
     @property
     def transports(self) -> list[str]:
@@ -187,8 +196,5 @@ def connect(bootstrap: Rendezvous, transport: str) -> Network:
     # A pretended host shares its cores all the same, as a container does.
     machine = [p for p in range(size) if identities[p].split()[1:2] == host.split()[1:2]]
     oversubscribed = len(machine) > len({core for peer in machine for core in cores[peer]})
-    address = next((link.ip for link in links if isinstance(link, NetworkLink)), None)
     may_span = bootstrap.has_mpi or any(hosts)
-    return Network(
-        nonces[0], rank, hosts, routes, links, tuning, oversubscribed, pids, may_span, address
-    )
+    return Network(nonces[0], rank, hosts, routes, links, tuning, oversubscribed, pids, may_span)

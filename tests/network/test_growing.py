@@ -141,6 +141,37 @@ async def test_a_cancelled_job_gives_up_its_place_as_a_whole(listener):
         assert await asyncio.gather(*(each.all_reduce(1) for each in job)) == [2, 2]
 
 
+async def test_a_job_may_be_cancelled_before_all_its_ranks_have_called(listener):
+    with local_groups(2) as job:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(connect(listener.address, group=job[1]), 0.01)
+        with pytest.raises(aiocoll.PeerFailedError, match="rank 1"):
+            await connect(listener.address, group=job[0])
+
+
+async def test_a_job_that_cannot_fit_in_keeps_no_other_out(listener):
+    with local_groups(2) as members:
+        misfit = connect(listener.address, transport="tcp")
+        await until(lambda: listener.waiting == 1)
+        sound = connect(listener.address)
+        await until(lambda: listener.waiting == 2)
+        while (grown := await accept(members, listener, wait=30)) == [None, None]:
+            assert not sound.done()
+        await check_and_close([*grown, await sound])
+        while not misfit.done():
+            assert await accept(members, listener, wait=0.05) == [None, None]
+        with pytest.raises(aiocoll.MismatchError, match="transport"):
+            await misfit
+
+
+async def test_jobs_that_use_tcp_inside_get_one_key(listener):
+    with local_groups(2, transport="tcp") as members, local_groups(2, transport="tcp") as job:
+        waits = [connect(listener.address, group=each) for each in job]
+        await check_and_close(
+            [*await accept(members, listener, wait=30), *await asyncio.gather(*waits)]
+        )
+
+
 async def test_timeouts_say_how_far_the_job_got(listener, address):
     with local_groups(2) as job:
         waits = [connect(address, timeout=0.1, group=each) for each in job]

@@ -242,3 +242,52 @@ async def test_shrink_keeps_no_two_ranks_that_have_lost_each_other(monkeypatch, 
         waits = [each.shrink(min_size=5) for each in groups]  # The one left out does not count.
         errors = await asyncio.gather(*waits, return_exceptions=True)
         assert all(isinstance(errors[rank], aiocoll.PeerFailedError) for rank in kept)
+
+
+async def test_a_rank_that_closes_while_it_is_called_has_not_failed(monkeypatch, ring):
+    """Its port outlasts its link for a moment, which this draws out."""
+    with monkeypatch.context() as slow:
+        slow.setattr(_connector.TcpLink, "_stop", lambda *_, **__: None)
+        link = ring[3]._runtime.network.over_tcp
+        await ring[3].aclose()
+        await until(lambda: not service.closing_links())
+        receive = ring[0].recv_object(3)
+        await asyncio.wait([receive], timeout=0.1)
+    link._stop(wait=True)
+    with pytest.raises(aiocoll.PeerFailedError, match="Rank 3 closed the group"):
+        await receive
+    assert ring[0].failed_ranks == []
+
+
+def test_a_death_that_only_neighbours_see_reaches_other_hosts(job):
+    source = """
+        from aiocoll.transports.tcp import _connect
+        _connect._is_needed_at_once = lambda a, b, n: (a, b) == (1, 2)
+        world = aiocoll.init()
+        if world.rank == 0:
+            os._exit(0)
+        while not world.failed_ranks:
+            time.sleep(0.01)
+        print(world.failed_ranks, world.shrink().result().size)
+    """
+    assert job(source, 4, _AIOCOLL_TUNING="ranks_per_host=2").stdout == "[0] 3\n" * 3
+
+
+def test_an_exit_behind_a_stopped_peer_says_so(job):
+    source = """
+        world = aiocoll.init("tcp", timeout=0.5)
+        pid = world.broadcast(os.getpid(), 1, timeout=20).result()
+        if world.rank:
+            os.kill(pid, signal.SIGSTOP)
+        else:
+            while open(f"/proc/{pid}/stat").read().split()[2] != "T":
+                time.sleep(0.01)
+            for _ in range(10):
+                world.send(np.ones(8000), 1)
+            world.close()
+            while aiocoll._world.service.closing_links():
+                time.sleep(0.01)
+            os.kill(pid, signal.SIGKILL)
+    """
+    errors = job(source, AIOCOLL_WARN_AFTER="0.2").stderr
+    assert "is still sending to rank 1" in errors and "rank 0 gives up sending to rank 1" in errors

@@ -62,6 +62,13 @@ def _is_needed_at_once(rank: int, peer: int, size: int) -> bool:
     return size <= _FULL_MESH_RANKS or any(each.bit_count() == 1 for each in distances)
 
 
+def _first_calls(rank: int, peers: Sequence[int], size: int) -> list[int]:
+    needed = [peer for peer in peers if _is_needed_at_once(min(rank, peer), max(rank, peer), size)]
+    if peers and not needed:  # With no connection at all, it would hear no rumour.
+        return [peers[rank % len(peers)]]
+    return [peer for peer in needed if peer > rank]
+
+
 def connect(bootstrap: Rendezvous, peers: Sequence[int]) -> TcpLink:
     rank, size = bootstrap.rank, bootstrap.size
     key, ip = bootstrap.share_key(), _find_address(bootstrap)
@@ -74,7 +81,7 @@ def connect(bootstrap: Rendezvous, peers: Sequence[int]) -> TcpLink:
             return Address(link.ip, link.port)
 
         everyone = [Address(*each) for each in together(bootstrap, listen, "its set-up")]
-        first = [peer for peer in peers if peer > rank and _is_needed_at_once(rank, peer, size)]
+        first = _first_calls(rank, peers, size)
         together(
             bootstrap, lambda: made[0].start(everyone, first, bootstrap.patience), "its set-up"
         )

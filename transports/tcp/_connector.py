@@ -5,6 +5,7 @@ one byte. If two ranks call each other at once, the lower one's call stands.
 """
 
 import asyncio
+import logging
 import math
 import os
 import socket
@@ -15,6 +16,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 
 from aiocoll import _settings
+from aiocoll._errors import name_ranks
 from aiocoll._os import fork, tcp_sockets
 from aiocoll._os.addresses import Address
 from aiocoll._rendezvous import background
@@ -26,8 +28,9 @@ from ._link import CLOSED, UNREACHABLE, Sockets
 
 _FRAME_BYTES, _WINDOW_BYTES = 512 * KIB, 4 * MIB
 _RANKS = struct.Struct("!II")
-_TAKEN, _CROSSED, _GONE = b"+", b"=", b"-"
+_TAKEN, _CROSSED, _GONE, _OTHER = b"+", b"=", b"-", b"?"
 _RETRY_SECONDS = 0.02
+_logger = logging.getLogger("aiocoll")
 _links: "weakref.WeakSet[TcpLink]" = weakref.WeakSet()
 
 
@@ -43,14 +46,14 @@ class TcpLink:
     def __init__(
         self, rank: int, size: int, peers: Sequence[int], key: bytes, listener: socket.socket
     ) -> None:
-        self._rank, self._key, self._unsettled = rank, key, set(peers)
+        self._rank, self.key, self._unsettled = rank, key, set(peers)
         self.ip, self.port = listener.getsockname()[:2]
         self._addresses: Sequence[Address] = ()
         self._calls: dict[int, asyncio.Task[None]] = {}
         self._failures: dict[int, str] = {}  # Of the peers that are settled, with no connection.
         self._setbacks: dict[int, str] = {}  # Of calls that go on.
-        self._news = threading.Event()
-        self._give_up_at = math.inf
+        self._news, self._lock = threading.Event(), threading.RLock()
+        self._give_up_at = self._warn_at = math.inf
         self._bell = -1
         try:
             self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -121,26 +124,34 @@ class TcpLink:
         self._close_port_if_done()
 
     async def _call_once(self, peer: int, seconds: float) -> None:
-        connection, _ = await dial(self._addresses[peer], self._key, Purpose.LINK, seconds)
+        connection, _ = await dial(self._addresses[peer], self.key, Purpose.LINK, seconds)
         with connection:
             connection.send(_RANKS.pack(self._rank, peer), socket.MSG_NOSIGNAL)
             if (answer := await read_exactly(connection, 1)) == _TAKEN:
                 self._take(peer, connection, has_dialled=True)
             elif answer == _GONE:
                 self._fail(peer, UNREACHABLE, "it has given this rank up")
+            elif answer == _OTHER:
+                self._fail(
+                    peer, UNREACHABLE, "another rank is there, so two hosts have that address"
+                )
 
     async def _answer(self, call: Connection) -> None:
         peer, callee = _RANKS.unpack(await read_exactly(call.socket, _RANKS.size))
-        if callee != self._rank or peer in self._failures:
-            call.socket.send(_GONE, socket.MSG_NOSIGNAL)
-        elif peer not in self._unsettled or (peer in self._calls and self._rank < peer):
-            call.socket.send(_CROSSED, socket.MSG_NOSIGNAL)
-        else:
-            call.socket.send(_TAKEN, socket.MSG_NOSIGNAL)
-            if peer in self._calls:
-                self._calls[peer].cancel()
-            self._take(peer, call.socket, has_dialled=False)
-            self._close_port_if_done()
+        with self._lock:  # A connection that is taken must get a farewell.
+            if not self.busy:
+                return
+            answer = _TAKEN if peer in self._unsettled else _GONE
+            if answer == _TAKEN and peer in self._calls and self._rank < peer:
+                answer = _CROSSED
+            call.socket.send(
+                answer := answer if callee == self._rank else _OTHER, socket.MSG_NOSIGNAL
+            )
+            if answer == _TAKEN:
+                if peer in self._calls:
+                    self._calls[peer].cancel()
+                self._take(peer, call.socket, has_dialled=False)
+        self._close_port_if_done()
 
     def _close_port_if_done(self) -> None:
         if not (self._unsettled or self._failures):
@@ -173,8 +184,8 @@ class TcpLink:
 
     def discard(self) -> None:
         """Of a link that no engine has had."""
-        self.limit_closing((), 0.0)
-        self.close()
+        self._sockets.close()
+        self.limit_closing(range(self._size), 0.0)
         while self.busy:
             self.poll(None)
 
@@ -197,6 +208,7 @@ class TcpLink:
 
     def limit_closing(self, silent: Iterable[int], seconds: float) -> None:
         self._give_up_at = time.monotonic() + seconds
+        self._warn_at = time.monotonic() + _settings.warn_after()
         for peer in silent:
             self._sockets.give_up(peer)
 
@@ -205,9 +217,15 @@ class TcpLink:
         self.poll(None)
 
     def poll(self, inbox: object) -> bool:
-        if time.monotonic() >= self._give_up_at:
-            self.limit_closing(range(self._size), 0.0)
-        moved = self._sockets.drain()
+        with self._lock:
+            moved = self._sockets.drain()
+        if (now := time.monotonic()) >= min(self._give_up_at, self._warn_at):
+            self._warn_at, gives_up = math.inf, now >= self._give_up_at
+            if slow := list(filter(self._sockets.is_open_to, range(self._size))):
+                what = "gives up" if gives_up else "has closed its world, and is still"
+                _logger.warning("rank %d %s sending to %s", self._rank, what, name_ranks(slow))
+            if gives_up:
+                self.limit_closing(slow, 0.0)
         if not self.busy:
             self._stop(wait=False)
         return moved

@@ -16,6 +16,7 @@ cdef extern from "tcp_link.h" nogil:
     void tcp_link_give_up(Link *, int)
     bint tcp_link_drain(Link *)
     bint tcp_link_is_done(const Link *)
+    bint tcp_link_is_open_to(const Link *, int)
     void tcp_link_free(Link *)
     void tcp_link_close_descriptors(Link *)
 
@@ -58,6 +59,9 @@ cdef class Sockets:
     def give_up(self, int peer):
         if self.link:
             tcp_link_give_up(self.link, peer)
+
+    def is_open_to(self, int peer):
+        return self.link != NULL and tcp_link_is_open_to(self.link, peer)
 
     def drain(self):
         cdef bint moved = self.link != NULL and tcp_link_drain(self.link)

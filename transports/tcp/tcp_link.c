@@ -53,6 +53,10 @@ void route_suspect(TcpLink *link, Route *suspect)
         return;
     suspect->is_suspect = true;
     route_reach(&link->base, rank_of(link, suspect));
+    if (suspect->state == REPORTED && !suspect->was_met) { /* as having left, which was wrong */
+        suspect->state = ENDED;
+        make_ready(link, suspect);
+    }
     for (Route *route = link->routes; route < link->routes + link->size; route++)
         if (route->state == CONNECTED && route != suspect)
             route_tell(link, route, WIRE_RUMOUR, rank_of(link, suspect));
@@ -242,6 +246,11 @@ static bool has_unsent(Link *base)
     return link->owed_count;
 }
 
+static void spread_death(Link *base, int peer)
+{
+    route_suspect((TcpLink *)base, &((TcpLink *)base)->routes[peer]);
+}
+
 static bool watch(TcpLink *link, int *descriptor)
 {
     struct epoll_event event = {EPOLLIN, {.ptr = descriptor}};
@@ -254,7 +263,8 @@ Link *tcp_link_new(int size, size_t frame_bytes, size_t window_bytes, int bell, 
     link->base = (Link){route_reserve, commit, receive, release, crowded, look_next_time,
                         look_next_time, flush, .frame_bytes = frame_bytes,
                         .window_bytes = window_bytes};
-    link->network = (Network){&link->base, route_reach, route_send, tcp_link_give_up, has_unsent};
+    link->network = (Network){&link->base, route_reach, route_send, tcp_link_give_up, spread_death,
+                              has_unsent};
     link->size = size;
     link->bell = bell;
     list_init(&link->ready);
@@ -321,6 +331,12 @@ bool tcp_link_drain(Link *base)
         if (route->state == CONNECTED && is_delivered(route))
             route_end(link, route, true);
     return taken > 0;
+}
+
+bool tcp_link_is_open_to(const Link *base, int peer)
+{
+    const Route *route = &((const TcpLink *)base)->routes[peer];
+    return route->state == CONNECTED || route->is_owed;
 }
 
 bool tcp_link_is_done(const Link *base)

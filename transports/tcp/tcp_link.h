@@ -26,6 +26,7 @@ void tcp_link_offer(Link *, int peer, int offer, bool has_dialled);
 void tcp_link_close(Link *);
 void tcp_link_give_up(Link *, int peer); /* an engine has it as `drop` */
 bool tcp_link_drain(Link *); /* whether anything moved */
+bool tcp_link_is_open_to(const Link *, int peer);
 bool tcp_link_is_done(const Link *);
 void tcp_link_free(Link *);
 void tcp_link_close_descriptors(Link *); /* in a forked child, or the peers would miss a death */

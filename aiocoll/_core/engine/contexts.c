@@ -293,8 +293,12 @@ void contexts_lose_peer(Engine *engine, int peer)
         if (context->phase != CONTEXT_UNBORN && context->member_of[peer] < 0)
             continue;
         Departure *departure = departure_of(engine, context, peer);
-        if (departure->presence < LEFT)
-            react_to_departure(engine, context, peer, mark_gone(engine, departure, peer));
+        bool was_guessed = departure->presence == LEFT && departure->collectives_called == UINT64_MAX;
+        if (departure->presence >= LEFT && !was_guessed)
+            continue;
+        if (engine->network && !engine->peers[peer].network && context->phase != CONTEXT_UNBORN)
+            engine->network->spread_death(engine->network->link, peer);
+        react_to_departure(engine, context, peer, mark_gone(engine, departure, peer));
     }
 }
 

@@ -282,7 +282,7 @@ static void accept_frame(Engine *engine, Link *link, const Frame *raw)
                                          raw->bytes);
     if (is_damaged)
         peer->network->drop(link, raw->peer);
-    if (peer->lost || is_damaged) {
+    if ((peer->lost && !(raw->lost && peer->has_left)) || is_damaged) {
         if (!raw->lost && raw->token)
             link->release(link, raw->peer, raw->token);
         return;

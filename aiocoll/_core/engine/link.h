@@ -64,6 +64,7 @@ typedef struct {
     /* In place of `commit`. The payload may be anywhere: what cannot leave at once is copied. */
     void (*send)(Link *, int peer, const RawHeader *, const char *payload, size_t bytes, Urgency);
     void (*drop)(Link *, int peer); /* ends the connection, so that the peer loses this rank too */
+    void (*spread_death)(Link *, int peer); /* which another link has seen */
     bool (*has_unsent)(Link *);     /* whether frames could be lost if the process ended now */
     bool has_work; /* for `receive`, which the descriptor does not show */
 
