@@ -4,9 +4,13 @@ PYTHON ?= python3
 MPI ?= mpich
 # More packages for the MPICH environment. Tests that need torch, say, are skipped without it.
 # `torch` brings what the GPT-2 example needs too, `cupy` NCCL and cuda.h, and `arrays` other
-# libraries' kinds of array. `all` is the three.
+# libraries' kinds of array. `trainers` is `torch`, with the frameworks on top of it and what its own
+# tests need. `all` is everything.
 WITH ?=
 TORCH := torch==2.13.0 transformers --requirement examples/serve_gpt2/requirements.txt
+TRAINERS := accelerate lightning transformers expecttest
+# 5.5 GB, so it has an environment of its own, which only test-all makes.
+NEWEST_TORCH := torch==2.14.1
 CUPY := cupy-cuda13x nvidia-nccl-cu13 nvidia-cuda-runtime
 ARRAYS := astropy pint unyt jax
 # How many steps run side by side. The tests sleep a lot, so it pays to have more than cores.
@@ -46,7 +50,7 @@ unexport PYTHONDONTWRITEBYTECODE
 test test-all check: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 
 .PHONY: demo test test-all check $(SUITES) test-install test-gpu lint bench faults sanitize dist clean \
-	environments .venv-mpich/with
+	environments .venv-mpich/with test-torch-newest
 .SECONDARY:
 .DELETE_ON_ERROR:
 
@@ -57,7 +61,7 @@ test:
 	@$(MAKE) $(SIDE_BY_SIDE) $(SUITES)
 
 test-all:
-	@$(MAKE) test WITH=all LEFT_OUT= LEFT_OUT_UNDER_MPI=
+	@$(MAKE) test WITH=all LEFT_OUT= LEFT_OUT_UNDER_MPI= SUITES='$(SUITES) test-torch-newest'
 
 # All that CI does. The longest steps come first.
 check:
@@ -68,7 +72,17 @@ environments: $(foreach mpi,mpich openmpi,.venv-$(mpi)/installed .venv-$(mpi)/to
 
 .venv-mpich/with: .venv-mpich/pyvenv.cfg
 	$(if $(WITH),$(INSTALL) $(patsubst cupy,$(CUPY),$(patsubst torch,$(TORCH),\
-		$(patsubst arrays,$(ARRAYS),$(WITH:all=torch cupy arrays)))))
+		$(patsubst trainers,torch $(TRAINERS),\
+		$(patsubst arrays,$(ARRAYS),$(WITH:all=trainers cupy arrays))))))
+
+.venv-torch-newest/installed: .venv-torch-newest/pyvenv.cfg build/editable/built requirements-dev.txt
+	$(INSTALL) --force-reinstall --no-deps build/editable/*.whl
+	$(INSTALL) "$$(echo build/editable/*.whl)[mpich]" $(NEWEST_TORCH) $(TRAINERS) \
+		--requirement requirements-dev.txt
+	touch $@
+
+test-torch-newest: .venv-torch-newest/installed
+	@.venv-torch-newest/$(PYTEST) tests/torch_backend $(LABELLED)
 
 test-host-1: environments
 	@.venv-mpich/$(PYTEST) -m 'not mpi $(LEFT_OUT)' $(NOT_HUGE) $(FIRST_HALF) $(LABELLED)

@@ -73,9 +73,9 @@ def set_site(work: "Work[Any]", code: CodeType, instruction: int) -> None:
     future_of(work).set_site(code, instruction)
 
 
-def subgroup(world: ProcessGroup, context: int, members: Sequence[int]) -> ProcessGroup:
-    """With no collective. Each member gives the same world ranks, and the same `new_context()`."""
-    return world._subgroup(context, members)
+def subgroup(parent: ProcessGroup, context: int, members: Sequence[int]) -> ProcessGroup:
+    """With no collective. Each member gives the same ranks of `parent`, and one `new_context()`."""
+    return parent._subgroup(context, [parent._members[member] for member in members])
 
 
 def name_group(group: ProcessGroup, name: str) -> None:

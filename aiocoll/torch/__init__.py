@@ -1,11 +1,15 @@
-"""Importing this adds the back end "aiocoll" to `torch.distributed`, for CPU tensors.
+"""The back end "aiocoll" of `torch.distributed`, for CPU tensors.
 
-The interface is torch's own: `torch.distributed.init_process_group("aiocoll")`.
+The interface is torch's own: `torch.distributed.init_process_group("aiocoll")`. Importing this adds
+the back end. torch 2.14 also finds it by itself.
 """
 
-from aiocoll.torch import _backend, _stores
+from aiocoll.torch import _versions
 
 __all__: list[str] = []
 
-_backend.register()
-_stores.register()
+with _versions.explaining_failures():
+    from aiocoll.torch import _registration, _stores
+
+    _registration.register()
+    _stores.register()

@@ -71,9 +71,9 @@ def join_at_store(
 
 
 def join_subgroup(
-    world: aiocoll.ProcessGroup, members: Sequence[int], timeout: timedelta
+    parent: aiocoll.ProcessGroup, members: Sequence[int], timeout: timedelta
 ) -> aiocoll.ProcessGroup:
-    """`new_group` would need all of the world, but torch calls on only the members.
+    """`new_group` would need all of the parent, but torch calls on only the members.
 
     So they send each other a random number, and the first member's names the group.
     """
@@ -81,9 +81,9 @@ def join_subgroup(
     tag = _lowlevel.OwnTag(_FIRST_OWN_TAG + int.from_bytes(digest))
     seconds = timeout.total_seconds()
     own, numbers = np.array([new_context()]), np.empty((len(members), 1), np.int64)
-    sends = [world.send(own, member, tag, timeout=seconds) for member in members]
+    sends = [parent.send(own, member, tag, timeout=seconds) for member in members]
     receives = [
-        world.recv(number, member, tag, timeout=seconds)
+        parent.recv(number, member, tag, timeout=seconds)
         for number, member in zip(numbers, members, strict=True)
     ]
     exchange: aiocoll.Work[Any] = aiocoll.Work.all([*receives, *sends])
@@ -93,4 +93,4 @@ def join_subgroup(
         exchange.cancel()
         error.add_note(f"This was in new_group({list(members)}), which every member must call.")
         raise
-    return subgroup(world, int(numbers[0, 0]), members)
+    return subgroup(parent, int(numbers[0, 0]), members)

@@ -25,6 +25,15 @@ def listed(tensors: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
+def only(tensors: Any, op_type: str) -> Any:
+    """torch's methods take lists, from the days of several devices in one process."""
+    if isinstance(tensors, Tensor):
+        return tensors
+    if len(tensors) != 1:
+        raise ValueError(f"{op_type} takes one tensor, not {len(tensors)}; make a call for each")
+    return tensors[0]
+
+
 def as_array(tensor: Any) -> Descriptor:
     if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()  # The lazy result of a functional collective.

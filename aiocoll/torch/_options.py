@@ -5,11 +5,6 @@ from typing import Any
 
 from torch.distributed import ReduceOp
 
-# An operation that aiocoll lacks gets its name too, and is refused by it.
-_REDUCTIONS = {
-    op.value: "prod" if name == "PRODUCT" else name.lower()
-    for name, op in ReduceOp.RedOpType.__members__.items()
-}
 _SHORTHAND_FIELDS = {
     ReduceOp: "reduceOp",
     ReduceOp.RedOpType: "reduceOp",
@@ -38,8 +33,3 @@ def read(*values: Any, **named: Any) -> Any:
     """The arguments that follow the tensors, as an options object."""
     given = [*values, *named.values()]
     return given[0] if len(given) == 1 and hasattr(given[0], "asyncOp") else _Shorthand(given)
-
-
-def reduction(opts: Any) -> str:
-    op = opts.reduceOp
-    return _REDUCTIONS[getattr(op, "op", op).value]

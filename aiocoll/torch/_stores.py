@@ -38,6 +38,9 @@ class _NoStore(Store):
 
     set = get = add = check = compare_set = delete_key = num_keys = wait = _refuse
 
+    def clone(self) -> Store:
+        return self
+
 
 def _open_store(timeout: timedelta) -> Store:
     """On one host, a file that has lost its name: it needs no port, and leaves nothing behind."""

@@ -3,23 +3,36 @@
 import atexit
 import contextlib
 import logging
+import os
+import sys
 import weakref
 from collections.abc import Generator, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
 import aiocoll
-from aiocoll._lowlevel import all_settled, follow, fork, is_over
+from aiocoll._lowlevel import all_settled, follow, fork, is_over, set_site
 
 Part: TypeAlias = aiocoll.Work[Any]
 
 _logger = logging.getLogger("aiocoll")
 NO_TIMEOUT = timedelta(0)
 _BACKLOG_SLACK = 4
+_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, aiocoll))
+
+
+def note_call_site(parts: list[Part]) -> None:
+    """Errors should quote the user's line, not torch's."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back is not None:
+        frame = frame.f_back
+    for part in parts:
+        set_site(part, frame.f_code, frame.f_lasti)
 
 
 class Work(dist.Work):
@@ -29,11 +42,18 @@ class Work(dist.Work):
     _future: Future[list[Tensor]] | None = None
     _error: Exception | None = None
     _concluded = False
+    _span: Future[None] | None = None
 
     def __init__(self, parts: list[Part], outputs: Sequence[Tensor]) -> None:
         dist.Work.__init__(self)
         self.parts, self._outputs = parts, list(outputs)
         self.whole: Part = parts[0] if len(parts) == 1 else all_settled(parts)
+
+    def profile(self, title: str) -> None:
+        """Shows it in torch's profiler, from now until it is seen to be over."""
+        self._span = Future()
+        with torch.profiler.record_function(title) as event:
+            event._call_end_callbacks_on_future(self._span)
 
     def _conclude(self, seconds: float | None = None) -> None:
         """Waits and takes the result, which is what consumes a message."""
@@ -48,6 +68,8 @@ class Work(dist.Work):
                 return self._conclude()
             self._error = error
         self._concluded = True
+        if self._span is not None and (span := vars(self).pop("_span", None)):  # By one thread.
+            span.set_result(None)
         if self.backlog is not None:
             self.backlog.discard(self)
 
@@ -135,12 +157,14 @@ class Backlog:
     def __init__(self) -> None:
         self._works: dict[Work, None] = {}
         self._limit = _BACKLOG_SLACK
+        self.total = 0  # Of all that were ever added.
         _backlogs.add(self)
 
     def add(self, work: Work) -> Work:
         if len(self._works) >= self._limit:
             self.sweep()
         self._works[work] = None
+        self.total += 1
         work.backlog = self
         return work
 

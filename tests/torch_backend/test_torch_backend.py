@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import gc
 import importlib
+import importlib.metadata
 import importlib.util
 import logging
 import os
@@ -17,9 +19,12 @@ from support.float_modes import float_mode
 import aiocoll
 
 SIZE = 3
+HAS_TORCH = bool(importlib.util.find_spec("torch"))
+IS_BACKEND = HAS_TORCH and not importlib.metadata.version("torch").startswith("2.13.")
+needs_backend = pytest.mark.skipif(not IS_BACKEND, reason="needs torch 2.14")
 pytestmark = [
     pytest.mark.ranks(SIZE, timeout=90),
-    pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is not installed"),
+    pytest.mark.skipif(not HAS_TORCH, reason="torch is not installed"),
     pytest.mark.filterwarnings("ignore:.*(will be|is) deprecated:FutureWarning"),
 ]
 # Imported by the ranks that run these tests, and not by every process that collects them.
@@ -136,6 +141,51 @@ def test_reductions_give_what_gloo_gives(gloo, name):
     torch.testing.assert_close(ours, theirs, rtol=1e-15, atol=0)
 
 
+def reduced_in_each_form(x, op):
+    """`x` has six elements. Gives what each call leaves, and the slice of the whole that it is."""
+    rank = dist.get_rank()
+    dist.all_reduce(whole := x.clone(), op)
+    yield whole, slice(None)
+    dist.all_reduce(whole := x.clone(), op, async_op=True).get_future().wait()
+    yield whole, slice(None)
+    dist.all_reduce_coalesced(halves := list(x.clone().chunk(2)), op)
+    yield torch.cat(halves), slice(None)
+    dist.reduce(whole := x.clone(), 1, op)
+    if rank == 1:
+        yield whole, slice(None)
+    else:
+        assert_same(whole, x)
+    dist.reduce_scatter_single(own := x.new_empty(2), x, op)
+    yield own, slice(2 * rank, 2 * rank + 2)
+    dist.reduce_scatter(own := x.new_empty(2), list(x.chunk(SIZE)), op)
+    yield own, slice(2 * rank, 2 * rank + 2)
+    dist.reduce_scatter(own := x.new_empty(rank + 1), list(x.split([1, 2, 3])), op)
+    yield own, slice(*[0, 1, 3, 6][rank : rank + 2])
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_premul_sum_scales_each_ranks_input_by_its_own_factor(rank, as_tensor):
+    factor = torch.tensor([0.5 * (rank + 1)]) if as_tensor else 0.5 * (rank + 1)
+    x, op = torch.arange(6.0) + rank, dist._make_nccl_premul_sum(factor)
+    for result, where in reduced_in_each_form(x, op):
+        assert_same(result, (3 * torch.arange(6.0) + 4)[where])
+    assert_same(x, torch.arange(6.0) + rank)
+    with pytest.raises(TypeError, match="floating-point"):
+        dist.all_reduce(torch.tensor([1]), op)
+    with pytest.raises(aiocoll.MismatchError):
+        dist.all_reduce(x := torch.ones(1 + rank), op)
+    assert x.unique().tolist() == [1]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64"])
+def test_the_average_of_integers_rounds_toward_zero_and_does_not_overflow(rank, dtype):
+    rows = [[3, -3, 127, -128, 0, 1], [4, -4, 127, -128, 0, 2], [4, -4, 126, -128, 2, 3]]
+    with torch.inference_mode(dtype == "int8"):
+        x = torch.tensor(rows[rank], dtype=getattr(torch, dtype))
+        for result, where in reduced_in_each_form(x, dist.ReduceOp.AVG):
+            assert_same(result, x.new_tensor([3, -3, 126, -128, 0, 2])[where])
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int64"])
 def test_sparse_tensors_are_summed_as_on_gloo(gloo, rank, dtype):
     dense = numbers(6, 3, dtype=dtype) * (torch.arange(6)[:, None] < 2 * rank)  # None on rank 0.
@@ -205,9 +255,33 @@ def test_coalescing_and_direct_calls(rank):
     group.scatter(x, xs[::-1] if rank == 2 else [], 2).wait()
     assert x.item() == [13, 73, 7][rank]
     group.barrier().wait()
-    with pytest.raises(TypeError, match="expected options"):
+    with pytest.raises(TypeError, match=r"expected options|incompatible function arguments"):
         group.allreduce(x, "max")
-    assert (group.name(), dist.get_backend(), group.group_desc) == (*["aiocoll"] * 2, "default_pg")
+    named = group._get_backend(torch.device("cpu")) if IS_BACKEND else group
+    assert (named.name(), dist.get_backend(), group.group_desc) == (*["aiocoll"] * 2, "default_pg")
+
+
+def test_lists_of_several_tensors_are_refused(rank):
+    group, options = dist.group.WORLD, dist.BroadcastOptions()
+    options.rootRank, options.rootTensor = 1, 1
+    two = [torch.tensor([2.0 * rank]), torch.tensor([2.0 * rank + 1])]
+    lists = [[torch.zeros(1) for _ in range(SIZE)] for _ in two]
+    for call in (
+        lambda: group.broadcast(two, options),
+        lambda: group.allreduce(two),
+        lambda: group.reduce(two, dist.ReduceOptions()),
+        lambda: group.allgather(lists, two),
+        lambda: group.gather(lists if rank == 0 else [], two, dist.GatherOptions()),
+        lambda: group.scatter(two, lists if rank == 0 else [], dist.ScatterOptions()),
+        lambda: group.reduce_scatter(two, lists),
+        lambda: group.send(two, (rank + 1) % SIZE, 0),
+        lambda: group.recv(two, (rank + 1) % SIZE, 0),
+    ):
+        with pytest.raises(ValueError, match="takes one tensor, not 2"):
+            call()
+    with pytest.raises(aiocoll.MismatchError if rank else ValueError, match="takes one tensor"):
+        group.broadcast(two[:1] if rank else two).wait()
+    assert torch.cat(two).tolist() == [2 * rank, 2 * rank + 1]
 
 
 def test_messages_give_what_gloo_gives(gloo, rank):
@@ -363,10 +437,9 @@ def test_disagreement_is_an_error_on_every_rank_and_the_group_goes_on(rank):
     assert (x.unique().tolist(), out.tolist()) == ([1], [0, 0, 0])
     with pytest.raises(aiocoll.MismatchError if rank else ValueError, match="must have"):
         dist.all_gather_single(torch.empty(3 if rank else 4), torch.ones(1))
-    with pytest.raises(ValueError, match="premul_sum"):
-        dist.all_reduce(out, dist._make_nccl_premul_sum(2.0))
-    with pytest.raises(TypeError, match="meta"):
-        dist.all_reduce(torch.ones(1, device="meta"))
+    if not IS_BACKEND:  # Otherwise torch's dispatcher deals with it, as it does for gloo.
+        with pytest.raises(TypeError, match="meta"):
+            dist.all_reduce(torch.ones(1, device="meta"))
     dist.all_reduce(x := torch.ones(1))
     assert x.item() == 3
 
@@ -469,8 +542,71 @@ def test_sharded_tensors(rank):
     mesh = sharding.init_device_mesh("cpu", (SIZE,))
     x = sharding.distribute_tensor(torch.arange(7.0) + rank, mesh, [sharding.Shard(0)])
     assert (x.full_tensor().tolist(), x.sum().full_tensor().item()) == ([*range(7)], 21)
-    with pytest.raises(TypeError, match="to_local"):
+    with pytest.raises((TypeError, NotImplementedError), match=r"to_local|sharding strategy"):
         dist.all_reduce(x)
+
+
+def test_the_profiler_shows_each_call():
+    with torch.profiler.profile() as profile:
+        dist.all_reduce(torch.ones(4))
+        dist.broadcast(torch.ones(4), 0, async_op=True).get_future().wait()
+    names = [event.name for event in profile.events()]
+    assert (names.count("aiocoll:all_reduce"), names.count("aiocoll:broadcast")) == (1, 1)
+    assert ("c10d::allreduce_" in names) == IS_BACKEND
+
+
+@needs_backend
+def test_comm_debug_mode_and_the_sequence_number_count_calls():
+    before = dist.group.WORLD._get_sequence_number_for_group()
+    with importlib.import_module("torch.distributed.tensor.debug").CommDebugMode() as mode:
+        dist.all_reduce(x := torch.ones(4))
+    assert (mode.get_total_counts(), x[0].item()) == (1, 3)
+    assert dist.group.WORLD._get_sequence_number_for_group() == before + 1
+
+
+@needs_backend
+def test_gather_single(rank):
+    whole = torch.zeros(SIZE, 2) if rank == 1 else None
+    dist.gather_single(torch.full((2,), float(rank)), whole, 1)
+    assert rank != 1 or whole.tolist() == [[0, 0], [1, 1], [2, 2]]
+    with pytest.raises(ValueError if rank == 1 else aiocoll.MismatchError, match="must have"):
+        dist.gather_single(torch.ones(3), whole, 1)
+
+
+@needs_backend
+def test_set_timeout_and_monitored_barrier(rank):
+    groups, brief = [dist.new_group(), dist.new_group()], timedelta(seconds=0.05)
+    dist.monitored_barrier(groups[0])
+    dist.set_timeout(brief, groups[0])
+    if rank == 0:
+        with pytest.raises(aiocoll.OperationTimeout):
+            dist.all_reduce(torch.ones(1), group=groups[0])
+        with pytest.raises(aiocoll.OperationTimeout) as late:
+            dist.monitored_barrier(groups[1], brief)
+        assert late.value.missing == [1, 2]
+    dist.barrier()
+
+
+@needs_backend
+def test_split_group(rank, monkeypatch):
+    def members(group):
+        dist.all_gather_single(
+            order := torch.empty(group.size()), torch.tensor([1.0 * rank]), group
+        )
+        return order.tolist()
+
+    parent = dist.new_group([2, 1, 0], sort_ranks=False)
+    child = parent.split_group([2, 0], group_name="child")
+    gc.collect()  # Only torch's C++ holds the back ends.
+    assert child is None if rank == 1 else members(child) == [0, 2]
+    with pytest.raises(ValueError, match="cannot be split"):
+        parent.split_group([0, 3])
+
+    # torch's function insists on an accelerator, for gloo too. The CPU stands in for one.
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cpu"))
+    monkeypatch.setattr(dist.group.WORLD, "bound_device_id", torch.device("cpu", 0))
+    assert members(dist.split_group(split_ranks=[[0, 2], [1]])) == ([1] if rank == 1 else [0, 2])
 
 
 def test_the_module_exports_nothing():

@@ -1,5 +1,6 @@
 """Every way of starting a `torch.distributed` job, and torchrun as a launcher of plain aiocoll."""
 
+import importlib.metadata
 import importlib.util
 import socket
 import sys
@@ -9,6 +10,10 @@ import pytest
 from aiocoll._world import launchers
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+needs_backend = pytest.mark.skipif(
+    not importlib.util.find_spec("torch") or importlib.metadata.version("torch")[:5] == "2.13.",
+    reason="needs torch 2.14",
+)
 
 PREAMBLE = """
         from datetime import timedelta
@@ -214,3 +219,63 @@ def test_processes_that_the_program_starts_and_a_process_alone(job):
     in_pairs = ["store 3 3", "store 3 3", "tcp 3", "beside gloo 3"] * 2
     expected = sorted([*in_pairs, "missing [0, 2]", "incomplete True", "alone 1 1"])
     assert (result.returncode, lines(result), result.stderr) == (0, expected, "")
+
+
+@needs_backend
+def test_torch_finds_the_back_end_by_itself_alone_or_for_the_cpu(job):
+    source = """
+        import io, torch, torch.distributed as dist
+        rank, x = int(os.environ["RANK"]), torch.ones(1)
+        for number, name in enumerate(["cpu:aiocoll,cuda:gloo", "cpu:aiocoll", "aiocoll"]):
+            dist.init_process_group(name, f"file://{os.getcwd()}/{number}", rank=rank, world_size=2)
+            work = dist.all_reduce(x, group=dist.new_group(), async_op=True)
+            while not work.is_completed():
+                pass
+            assert dist.send(x, 0) is None if rank else dist.recv(x) == 1
+            if name == "aiocoll":
+                with open(f"commands{rank}", "w") as commands:
+                    commands.write("continue\\n")
+                os.dup2(os.open(commands.name, os.O_RDONLY), 0)
+                dist.breakpoint()
+            dist.destroy_process_group()
+        print("total", int(x))
+    """
+    result = job(source, GLOO_SOCKET_IFNAME="lo", deadline=90)
+    assert (result.returncode, result.stdout.count("total 8")) == (0, 2)
+    assert result.stdout.count("(Pdb)") == 1
+
+
+@needs_torch
+@pytest.mark.thorough
+def test_a_failure_on_an_untested_torch_says_so(job):
+    source = """
+        import torch, torch.distributed as dist
+        torch.__version__ = torch.__version__.replace("2.13", "2.12").replace("2.14", "2.99")
+        register, dist.Backend.register_backend = dist.Backend.register_backend, None
+        try:
+            import aiocoll.torch
+        except TypeError as error:
+            print(*error.__notes__)
+        dist.Backend.register_backend = register
+        import aiocoll.torch
+        dist.init_process_group("aiocoll")
+        dist.all_reduce(torch.ones(1))
+        dist.group.WORLD.allreduce([torch.ones(1)] * 2)
+    """
+    result = job(source, launcher="python", deadline=90)
+    for output in (result.stdout, result.stderr):
+        assert output.count("tested with torch 2.13 and 2.14, but this is torch 2.") == 1
+
+
+@needs_torch
+@pytest.mark.thorough
+def test_the_module_runs_a_script_with_the_group_made(job, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("import sys, torch; print(torch.distributed.get_backend(), *sys.argv[1:])")
+
+    def run(*arguments):
+        command = [sys.executable, "-m", "aiocoll.torch", *arguments]
+        return job(f"os.execv(sys.executable, {command!r})", launcher="python", deadline=90)
+
+    assert run(str(script), "--help", "--", "x").stdout == "aiocoll --help -- x\n"
+    assert "there is no file 'missing.py'" in run("missing.py").stderr
