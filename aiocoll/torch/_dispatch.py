@@ -98,7 +98,7 @@ def mend_process_group() -> None:
     wrappers = dict.fromkeys(_GIVING_WORK, _giving_own_work)
     wrappers |= {"gather_single": _gathering, "gather_into_tensor": _gathering}
     for name, wrap in (wrappers | {"split_group": _splitting}).items():
-        if (method := getattr(dist.ProcessGroup, name, None)) is not None:
+        if (method := vars(dist.ProcessGroup).get(name)) is not None:
             wrapper = functools.wraps(method)(wrap(method))
             hide_from_compiler(wrapper)
             setattr(dist.ProcessGroup, name, wrapper)

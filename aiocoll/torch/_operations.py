@@ -8,13 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._autograd import _profiler_enabled
+from torch.distributed import AllreduceOptions
+from torch.distributed import Work as AnyWork
 
 import aiocoll
 from aiocoll._lowlevel import Descriptor, refusing, split_rows
 from aiocoll.torch import _operands, _reductions
-from aiocoll.torch._operands import as_array, each, flat, listed, only, shares
+from aiocoll.torch._operands import as_array, each, flat, flat_view, listed, only, shares
 from aiocoll.torch._options import read
-from aiocoll.torch._work import NO_TIMEOUT, Backlog, Message, Part, Work, note_call_site
+from aiocoll.torch._work import (
+    FINISHED,
+    NO_TIMEOUT,
+    Backlog,
+    Message,
+    Part,
+    Work,
+    add_timeout_hint,
+    note_call_site,
+)
 
 NAME = "aiocoll"
 
@@ -95,7 +106,38 @@ class Operations:
         note_call_site([gathered])
         return gathered.then(functools.partial(_operands.sum_sparse, tensor))
 
-    def allreduce(self, tensors: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
+    def _all_reduce_plain(self, tensors: Any, opts: Any) -> AnyWork | None:
+        """The common call, in half the time of the general way. None for any other."""
+        if type(opts) is not AllreduceOptions or type(tensors) is not list or len(tensors) != 1:
+            return None
+        x = tensors[0]
+        op = _reductions.AS_THEY_ARE.get(opts.reduceOp.op.value)
+        if op is None or type(x) is not Tensor or x.is_sparse:
+            return None
+        if op == "avg" and not x.is_floating_point():
+            return None
+        if x.ndim != 1:
+            try:
+                x = flat_view(x)
+            except (TypeError, ValueError):  # The general way tells the peers.
+                return None
+        if opts.asyncOp or opts.timeout > NO_TIMEOUT or _profiler_enabled():
+            part = self.group.all_reduce(x, op, **self._keywords(opts))
+            return self._started("all_reduce", [part], tensors)
+        # torch would wait at once. Doing that here saves making a Work.
+        part = self.group.all_reduce(x, op, timeout=self._seconds)
+        note_call_site([part])
+        self._backlog.total += 1
+        try:
+            part.wait()
+        except aiocoll.OperationTimeout as error:
+            add_timeout_hint(error)
+            raise
+        return FINISHED
+
+    def allreduce(self, tensors: Tensor | Tensors, *rest: Any, **named: Any) -> AnyWork:
+        if len(rest) == 1 and (work := self._all_reduce_plain(tensors, rest[0])) is not None:
+            return work
         tensor, opts = self._only("all_reduce", tensors), read(*rest, **named)
         if tensor.is_sparse:
             part = self._all_reduce_sparse(tensor, opts)

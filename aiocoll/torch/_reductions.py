@@ -19,6 +19,7 @@ _NAMES = {
     op.value: "prod" if name == "PRODUCT" else name.lower()
     for name, op in ReduceOp.RedOpType.__members__.items()
 }
+AS_THEY_ARE = {value: name for value, name in _NAMES.items() if name != "premul_sum"}
 _INTEGERS = {
     getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)
 } - {torch.uint64}

@@ -23,6 +23,7 @@ Part: TypeAlias = aiocoll.Work[Any]
 _logger = logging.getLogger("aiocoll")
 NO_TIMEOUT = timedelta(0)
 _BACKLOG_SLACK = 4
+_TIMEOUT_HINT = "To wait longer, give a larger timeout to init_process_group or new_group."
 _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, aiocoll))
 
 
@@ -33,6 +34,12 @@ def note_call_site(parts: list[Part]) -> None:
         frame = frame.f_back
     for part in parts:
         set_site(part, frame.f_code, frame.f_lasti)
+
+
+def add_timeout_hint(error: aiocoll.OperationTimeout) -> None:
+    """In the text, because a torch future drops an error's notes."""
+    if _TIMEOUT_HINT not in str(error):
+        error.args = (f"{error}\n{_TIMEOUT_HINT}",)
 
 
 class Work(dist.Work):
@@ -66,6 +73,8 @@ class Work(dist.Work):
                 raise
             if seconds is not None:  # It may have succeeded just after the wait gave up.
                 return self._conclude()
+            if isinstance(error, aiocoll.OperationTimeout):
+                add_timeout_hint(error)
             self._error = error
         self._concluded = True
         if self._span is not None and (span := vars(self).pop("_span", None)):  # By one thread.
@@ -149,6 +158,19 @@ class Message(Work):
                     self._error, self._concluded = error, True
                 raise
         return super().wait(timeout)
+
+
+class _Finished(dist.Work):
+    """Of a call with `asyncOp=False` that has waited by itself. NCCL gives no Work at all then."""
+
+    def wait(self, timeout: timedelta | None = NO_TIMEOUT) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+
+FINISHED = _Finished()
 
 
 class Backlog:

@@ -24,6 +24,8 @@ from pathlib import Path
 
 SIZE, SIDE_BY_SIDE, DEADLINE = 3, 4, 90
 SKIPPED = 77
+# torch 2.13 allows monitored_barrier only to gloo, and these cases expect gloo's very words from it.
+RESERVED = "test_monitored_barrier_gloo"
 
 # Cases are chosen as they are imported, by the back end's name. This chooses all of gloo's.
 os.environ.update(BACKEND="gloo", WORLD_SIZE=str(SIZE), INIT_METHOD="file://")
@@ -38,11 +40,23 @@ class Cases(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
     pass
 
 
+class AlsoGloo(str):
+    """A back end's name that takes the branches which the cases have for gloo."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        return other in ("gloo", str(self))
+
+    def __ne__(self, other):
+        return not self == other
+
+
 def be_a_rank(name, backend, rank, folder):
     signal.alarm(DEADLINE)
     log = os.open(folder / f"log{rank}", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1), os.dup2(log, 2)
-    suite.BACKEND, suite.INIT_METHOD = backend, f"file://{folder}/again"
+    suite.BACKEND, suite.INIT_METHOD = AlsoGloo(backend), f"file://{folder}/again"
     os.environ.update(BACKEND=backend, TEMP_DIR=str(folder), INIT_METHOD=suite.INIT_METHOD)
     case = Cases(name)
     case.rank, case.file_name = rank, str(folder / "store")
@@ -104,7 +118,9 @@ def main(pattern=""):
     names = [
         name
         for name in unittest.TestLoader().getTestCaseNames(Cases)
-        if re.search(pattern, name) and not getattr(getattr(Cases, name), "__unittest_skip__", 0)
+        if re.search(pattern, name)
+        and not name.startswith(RESERVED)
+        and not getattr(getattr(Cases, name), "__unittest_skip__", 0)
     ]
     gc.freeze()
     with ProcessPoolExecutor(SIDE_BY_SIDE, multiprocessing.get_context("fork")) as workers:
