@@ -9,6 +9,9 @@ from aiocoll.torch import _dispatch, _joining
 from aiocoll.torch._operations import NAME, Operations
 from aiocoll.torch._work import Work
 
+# Under TORCH_DISTRIBUTED_DEBUG=DETAIL, torch keeps only the C++ half of a back end alive.
+_open: set["Backend"] = set()
+
 
 class Backend(Operations, c10d.Backend):
     # Each must be given: to read one that is not, torch's C++ and Python call each other for ever.
@@ -19,6 +22,15 @@ class Backend(Operations, c10d.Backend):
     def __init__(self, group: aiocoll.ProcessGroup, timeout: timedelta) -> None:
         c10d.Backend.__init__(self, group.rank, group.size)
         Operations.__init__(self, group, timeout)
+        _open.add(self)
+
+    def shutdown(self) -> None:
+        _open.discard(self)
+        Operations.shutdown(self)
+
+    def abort(self) -> None:
+        _open.discard(self)
+        Operations.abort(self)
 
     def _issue(self, title: str, work: Work) -> Work:
         if (works := _dispatch.call.works) is not None:

@@ -1,4 +1,4 @@
-"""torch's reductions as aiocoll's. Those that aiocoll lacks are sums, with a step before or after."""
+"""torch's reductions as aiocoll's. Those that it lacks are sums, with a step before or after."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

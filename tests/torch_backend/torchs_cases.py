@@ -2,7 +2,7 @@
 
     python torchs_cases.py [PATTERN]
 
-torch starts new interpreters for each case. Here the imports are made once, and the ranks are forks.
+torch starts new interpreters for each case. Here the ranks are forks, so imports are made once.
 A case that fails on aiocoll is run on gloo too.
 """
 
@@ -24,16 +24,19 @@ from pathlib import Path
 
 SIZE, SIDE_BY_SIDE, DEADLINE = 3, 4, 90
 SKIPPED = 77
-# torch 2.13 allows monitored_barrier only to gloo, and these cases expect gloo's very words from it.
-RESERVED = "test_monitored_barrier_gloo"
 
 # Cases are chosen as they are imported, by the back end's name. This chooses all of gloo's.
 os.environ.update(BACKEND="gloo", WORLD_SIZE=str(SIZE), INIT_METHOD="file://")
 os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
 dist = importlib.import_module("torch.distributed")
 suite = importlib.import_module("torch.testing._internal.distributed.distributed_test")
-importlib.import_module("aiocoll.torch")
+versions = importlib.import_module("aiocoll.torch._versions")
 importlib.import_module("torch._dynamo")  # Every optimizer would.
+
+# torch 2.13 allows monitored_barrier only to gloo, and these expect gloo's very words from it.
+RESERVED = ("test_monitored_barrier_gloo",)
+if versions.CAN_SUBCLASS_BACKEND:  # torch's own group calls each back end but torch's "custom".
+    RESERVED += ("test_ddp_logging_data_cpu",)
 
 
 class Cases(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
