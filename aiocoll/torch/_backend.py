@@ -7,7 +7,6 @@ from torch._C import _distributed_c10d as c10d
 import aiocoll
 from aiocoll.torch import _dispatch, _joining
 from aiocoll.torch._operations import NAME, Operations
-from aiocoll.torch._work import Work
 
 # Under TORCH_DISTRIBUTED_DEBUG=DETAIL, torch keeps only the C++ half of a back end alive.
 _open: set["Backend"] = set()
@@ -32,10 +31,10 @@ class Backend(Operations, c10d.Backend):
         _open.discard(self)
         Operations.abort(self)
 
-    def _issue(self, title: str, work: Work) -> Work:
+    def _hand_over(self, work: c10d.Work) -> c10d.Work:
         if (works := _dispatch.call.works) is not None:
             works.append(work)
-        return Operations._issue(self, title, work)
+        return work
 
     @property
     def options(self) -> c10d.Backend.Options:

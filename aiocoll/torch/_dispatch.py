@@ -17,7 +17,6 @@ from torch import Tensor
 from torch._C._dynamo import eval_frame
 
 from aiocoll.torch._operations import Operations
-from aiocoll.torch._work import Work
 
 _Method = Callable[..., Any]
 _CPU = torch.device("cpu")
@@ -32,7 +31,7 @@ _GIVING_WORK = (
 
 
 class _Call(threading.local):
-    works: list[Work] | None = None  # Where the back end leaves its Work, if a wrapper wants it.
+    works: list[dist.Work] | None = None  # For the back end to leave its Work in.
 
 
 call = _Call()
@@ -60,7 +59,7 @@ def hide_from_compiler(function: _Method) -> None:
 
 def _giving_own_work(method: _Method) -> _Method:
     def give(*arguments: Any, **keywords: Any) -> Any:
-        works: list[Work] = []
+        works: list[dist.Work] = []
         outer, call.works = call.works, works
         try:
             wrapped = method(*arguments, **keywords)

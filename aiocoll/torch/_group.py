@@ -17,7 +17,7 @@ class Group(Operations, dist.ProcessGroup):
     """torch's Python calls the operations directly, and its C++ calls them by name."""
 
     def __init__(self, group: aiocoll.ProcessGroup, store: Store, timeout: timedelta) -> None:
-        dist.ProcessGroup.__init__(self, group.rank, group.size)  # type: ignore[call-arg, arg-type]
+        dist.ProcessGroup.__init__(self, group.rank, group.size)  # type: ignore[call-arg]
         Operations.__init__(self, group, timeout)
         self._store = store
         self._name = self._description = ""

@@ -51,15 +51,13 @@ def _end_to_end(arrays: Sequence[Descriptor], shape: Sequence[int]) -> Descripto
     return joined(arrays, shape, arrays[0].dtype)
 
 
-def flat_view(tensor: Tensor) -> Descriptor:
-    array = describe(tensor)
-    return array.reshaped((array.size,))
-
-
 def flat(tensors: Sequence[Tensor]) -> Any:
     """The elements of all of them, end to end."""
     if len(tensors) == 1 and type(tensors[0]) is Tensor:
-        return tensors[0] if tensors[0].ndim == 1 else flat_view(tensors[0])
+        if tensors[0].ndim == 1:
+            return tensors[0]
+        array = describe(tensors[0])
+        return array.reshaped((array.size,))
     arrays = [as_array(tensor) for tensor in tensors]
     return _end_to_end(arrays, (sum([array.size for array in arrays]),))
 

@@ -14,7 +14,7 @@ from torch.distributed import Work as AnyWork
 import aiocoll
 from aiocoll._lowlevel import Descriptor, refusing, split_rows
 from aiocoll.torch import _operands, _reductions
-from aiocoll.torch._operands import as_array, each, flat, flat_view, listed, only, shares
+from aiocoll.torch._operands import as_array, each, flat, listed, only, shares
 from aiocoll.torch._options import read
 from aiocoll.torch._work import (
     FINISHED,
@@ -28,6 +28,7 @@ from aiocoll.torch._work import (
 )
 
 NAME = "aiocoll"
+_PLAIN_OPTIONS: type[Any] = AllreduceOptions  # Its stub lacks fields.
 
 Tensors = Sequence[Tensor]
 
@@ -75,6 +76,10 @@ class Operations:
         """Every call ends here. The titles are gloo's, for tools that read profiles."""
         if _profiler_enabled():
             work.profile(f"{NAME}:{title}")
+        self._hand_over(work)
+        return work
+
+    def _hand_over(self, work: AnyWork) -> AnyWork:
         return work
 
     def _started(self, title: str, parts: list[Part], outputs: Tensors) -> Work:
@@ -106,21 +111,24 @@ class Operations:
         note_call_site([gathered])
         return gathered.then(functools.partial(_operands.sum_sparse, tensor))
 
-    def _all_reduce_plain(self, tensors: Any, opts: Any) -> AnyWork | None:
-        """The common call, in half the time of the general way. None for any other."""
-        if type(opts) is not AllreduceOptions or type(tensors) is not list or len(tensors) != 1:
-            return None
-        x = tensors[0]
-        op = _reductions.AS_THEY_ARE.get(opts.reduceOp.op.value)
-        if op is None or type(x) is not Tensor or x.is_sparse:
-            return None
-        if op == "avg" and not x.is_floating_point():
-            return None
+    def _all_reduce_any(self, tensors: Tensor | Tensors, opts: Any) -> Work:
+        tensor = self._only("all_reduce", tensors)
+        if tensor.is_sparse:
+            part = self._all_reduce_sparse(tensor, opts)
+        else:
+            part = self._all_reduce([tensor], opts)
+        return self._started("all_reduce", [part], [tensor])
+
+    def allreduce(self, tensors: Any, opts: Any = None, *rest: Any, **named: Any) -> AnyWork:
+        """The common call is spelt out here, which halves its time."""
+        if type(opts) is not _PLAIN_OPTIONS or type(tensors) is not list or len(tensors) != 1:
+            return self._all_reduce_any(tensors, read(opts, *rest, **named))
+        x, op = tensors[0], _reductions.NAMES[hash(opts.reduceOp)]
+        is_ours = op != "premul_sum" and (op != "avg" or x.is_floating_point())
+        if not is_ours or type(x) is not Tensor or x.is_sparse:
+            return self._all_reduce_any(tensors, opts)
         if x.ndim != 1:
-            try:
-                x = flat_view(x)
-            except (TypeError, ValueError):  # The general way tells the peers.
-                return None
+            x = self._flat("all_reduce", tensors)
         if opts.asyncOp or opts.timeout > NO_TIMEOUT or _profiler_enabled():
             part = self.group.all_reduce(x, op, **self._keywords(opts))
             return self._started("all_reduce", [part], tensors)
@@ -133,17 +141,7 @@ class Operations:
         except aiocoll.OperationTimeout as error:
             add_timeout_hint(error)
             raise
-        return FINISHED
-
-    def allreduce(self, tensors: Tensor | Tensors, *rest: Any, **named: Any) -> AnyWork:
-        if len(rest) == 1 and (work := self._all_reduce_plain(tensors, rest[0])) is not None:
-            return work
-        tensor, opts = self._only("all_reduce", tensors), read(*rest, **named)
-        if tensor.is_sparse:
-            part = self._all_reduce_sparse(tensor, opts)
-        else:
-            part = self._all_reduce([tensor], opts)
-        return self._started("all_reduce", [part], [tensor])
+        return self._hand_over(FINISHED)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         by_dtype: dict[torch.dtype, list[Tensor]] = {}

@@ -25,11 +25,11 @@ class _Shorthand:
         for value in values:
             if type(value) in _SHORTHAND_FIELDS:
                 setattr(self, _SHORTHAND_FIELDS[type(value)], value)
-            elif value is not None:
+            else:
                 raise TypeError(f"expected options, a root, a ReduceOp or a timedelta: {value!r}")
 
 
 def read(*values: Any, **named: Any) -> Any:
     """The arguments that follow the tensors, as an options object."""
-    given = [*values, *named.values()]
+    given = [value for value in (*values, *named.values()) if value is not None]
     return given[0] if len(given) == 1 and hasattr(given[0], "asyncOp") else _Shorthand(given)

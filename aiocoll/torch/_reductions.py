@@ -14,20 +14,18 @@ from aiocoll.torch._work import Part, note_call_site
 Tensors = Sequence[Tensor]
 Start = Callable[[Tensors, Tensors, str], Part]
 
-# An operation that aiocoll lacks gets its name too, and is refused by it.
-_NAMES = {
-    op.value: "prod" if name == "PRODUCT" else name.lower()
+# A ReduceOp's hash is the number of its type, and the quickest way to that.
+NAMES = {
+    hash(op): "prod" if name == "PRODUCT" else name.lower()
     for name, op in ReduceOp.RedOpType.__members__.items()
 }
-AS_THEY_ARE = {value: name for value, name in _NAMES.items() if name != "premul_sum"}
 _INTEGERS = {
     getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)
 } - {torch.uint64}
 
 
 def name_of(opts: Any) -> str:
-    op = opts.reduceOp
-    return _NAMES[getattr(op, "op", op).value]
+    return NAMES[hash(opts.reduceOp)]
 
 
 def run(
