@@ -21,6 +21,7 @@ from aiocoll._core.native import (
     can_reduce,
     future_of,
     parse_integer,
+    skip_call_sites_in,
 )
 from aiocoll._cuda import seam
 from aiocoll._cuda.arrays import device_of, empty_like

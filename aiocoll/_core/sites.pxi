@@ -16,7 +16,8 @@ cdef extern from "Python.h":
     void Py_XDECREF(void *)
     const Py_ssize_t PY_SSIZE_T_MAX
 
-cdef str PACKAGE_DIRECTORY = os.path.dirname(sys.modules["aiocoll"].__file__) + os.sep
+# The folders whose code is not the user's.
+cdef list libraries = [os.path.dirname(sys.modules["aiocoll"].__file__) + os.sep]
 
 cdef struct KnownSite:
     void *code  # A reference, so that no other code can take its address.
@@ -30,6 +31,18 @@ cdef KnownSite known_sites[KNOWN_SITES]
 cdef Site NO_SITE
 
 
+def skip_call_sites_in(package):
+    """A call that this package makes is shown at the line that called into it."""
+    libraries.append(os.path.dirname(package.__file__) + os.sep)
+
+
+cdef inline bint is_of_library(PyCodeObject *code) noexcept:
+    for folder in libraries:
+        if PyUnicode_Tailmatch(code.co_filename, folder, 0, PY_SSIZE_T_MAX, -1):
+            return True
+    return False
+
+
 cdef bint note_call_site(Operation operation) noexcept:
     """Remember the user's line, to be looked up if needed. Says whether it is in a coroutine."""
     cdef PyFrameObject *frame = PyEval_GetFrame()
@@ -40,9 +53,7 @@ cdef bint note_call_site(Operation operation) noexcept:
         operation.code = <object>code
         Py_XDECREF(code)
         in_coroutine = code.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR)
-        if in_coroutine or not PyUnicode_Tailmatch(
-            code.co_filename, PACKAGE_DIRECTORY, 0, PY_SSIZE_T_MAX, -1
-        ):
+        if in_coroutine or not is_of_library(code):
             operation.instruction = PyFrame_GetLasti(frame)
             break
         frame = PyFrame_GetBack(frame)
