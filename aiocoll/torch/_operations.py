@@ -24,7 +24,6 @@ from aiocoll.torch._work import (
     Part,
     Work,
     add_timeout_hint,
-    note_call_site,
 )
 
 NAME = "aiocoll"
@@ -83,7 +82,6 @@ class Operations:
         return work
 
     def _started(self, title: str, parts: list[Part], outputs: Tensors) -> Work:
-        note_call_site(parts)
         return self._issue(title, self._backlog.add(Work(parts, outputs)))
 
     def _only(self, op_type: str, tensors: Any) -> Any:
@@ -108,7 +106,6 @@ class Operations:
                 raise ValueError(f"sparse tensors can be summed, but have no {op}")
             x = _operands.pack_sparse(tensor)
         gathered = self.group.all_gather_v(x, **self._keywords(opts))
-        note_call_site([gathered])
         return gathered.then(functools.partial(_operands.sum_sparse, tensor))
 
     def _all_reduce_any(self, tensors: Tensor | Tensors, opts: Any) -> Work:
@@ -134,7 +131,6 @@ class Operations:
             return self._started("all_reduce", [part], tensors)
         # torch would wait at once. Doing that here saves making a Work.
         part = self.group.all_reduce(x, op, timeout=self._seconds)
-        note_call_site([part])
         self._backlog.total += 1
         try:
             part.wait()
@@ -291,7 +287,6 @@ class Operations:
 
     def barrier(self, *rest: Any, **named: Any) -> Work:
         own = self.group.barrier(**self._keywords(read(*rest, **named)))
-        note_call_site([own])
         work = Work([*self._backlog.take_parts(), own], [])
         return self._issue("barrier", self._backlog.add(work))
 
@@ -300,7 +295,6 @@ class Operations:
         self.barrier(opts).wait()
 
     def _message(self, title: str, part: Part, tensors: Tensors) -> Work:
-        note_call_site([part])
         return self._issue(title, Message(part, tensors, self._seconds))
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:

@@ -9,7 +9,7 @@ from torch.distributed import ReduceOp
 
 import aiocoll
 from aiocoll._lowlevel import refusing
-from aiocoll.torch._work import Part, note_call_site
+from aiocoll.torch._work import Part
 
 Tensors = Sequence[Tensor]
 Start = Callable[[Tensors, Tensors, str], Part]
@@ -71,6 +71,4 @@ def _average_integers(start: Start, inputs: Tensors, outputs: Tensors, size: int
             with torch.inference_mode(output.is_inference()):  # This is another thread.
                 output.copy_(total.div(size, rounding_mode="trunc"))
 
-    summed = start([x.to(torch.int64) for x in inputs], sums, "sum")
-    note_call_site([summed])
-    return summed.then(divide)
+    return start([x.to(torch.int64) for x in inputs], sums, "sum").then(divide)

@@ -3,8 +3,10 @@
 import types
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from aiocoll._lowlevel import skip_call_sites_in
 from aiocoll.torch import _dispatch, _joining, _versions
 from aiocoll.torch._backend import Backend
 from aiocoll.torch._group import Group
@@ -45,4 +47,5 @@ def register() -> None:
                 _dispatch.hide_from_compiler(method)
                 if not _versions.IS_TESTED and kind is Operations:
                     setattr(kind, name, _versions.explaining_failures()(method))
+    skip_call_sites_in(torch)
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])

@@ -3,8 +3,6 @@
 import atexit
 import contextlib
 import logging
-import os
-import sys
 import weakref
 from collections.abc import Generator, Sequence
 from datetime import timedelta
@@ -16,7 +14,7 @@ from torch import Tensor
 from torch.futures import Future
 
 import aiocoll
-from aiocoll._lowlevel import all_settled, follow, fork, is_over, set_site
+from aiocoll._lowlevel import all_settled, follow, fork, is_over
 
 Part: TypeAlias = aiocoll.Work[Any]
 
@@ -24,16 +22,6 @@ _logger = logging.getLogger("aiocoll")
 NO_TIMEOUT = timedelta(0)
 _BACKLOG_SLACK = 4
 _TIMEOUT_HINT = "To wait longer, give a larger timeout to init_process_group or new_group."
-_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, aiocoll))
-
-
-def note_call_site(parts: list[Part]) -> None:
-    """Errors should quote the user's line, not torch's."""
-    frame = sys._getframe(2)
-    while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back is not None:
-        frame = frame.f_back
-    for part in parts:
-        set_site(part, frame.f_code, frame.f_lasti)
 
 
 def add_timeout_hint(error: aiocoll.OperationTimeout) -> None:
