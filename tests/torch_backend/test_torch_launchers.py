@@ -122,7 +122,8 @@ def test_torchrun_and_its_restart(job, tmp_path):
     # With a fixed port, torchrun keeps one store, and what is in it, over all restarts.
     options = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1"]
     command = ["-m", "torch.distributed.run", *options, f"--master-port={free_port()}", str(worker)]
-    result = job(f"os.execv(sys.executable, {[sys.executable, *command]!r})", launcher="python")
+    program = f"os.execv(sys.executable, {[sys.executable, *command]!r})"
+    result = job(program, launcher="python", deadline=150)  # It imports torch three times in turn.
     assert (result.returncode, lines(result)) == (0, ["0 3 3 2"] * 2 + ["1 3 3 2"] * 2)
 
 
