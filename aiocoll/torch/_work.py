@@ -8,6 +8,7 @@ from collections.abc import Generator, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
@@ -20,6 +21,13 @@ Part: TypeAlias = aiocoll.Work[Any]
 _logger = logging.getLogger("aiocoll")
 NO_TIMEOUT = timedelta(0)
 _BACKLOG_SLACK = 4
+_TIMEOUT_HINT = "To wait longer, give a larger timeout to init_process_group or new_group."
+
+
+def add_timeout_hint(error: aiocoll.OperationTimeout) -> None:
+    """In the text, because a torch future drops an error's notes."""
+    if _TIMEOUT_HINT not in str(error):
+        error.args = (f"{error}\n{_TIMEOUT_HINT}",)
 
 
 class Work(dist.Work):
@@ -29,11 +37,18 @@ class Work(dist.Work):
     _future: Future[list[Tensor]] | None = None
     _error: Exception | None = None
     _concluded = False
+    _span: Future[None] | None = None
 
     def __init__(self, parts: list[Part], outputs: Sequence[Tensor]) -> None:
         dist.Work.__init__(self)
         self.parts, self._outputs = parts, list(outputs)
         self.whole: Part = parts[0] if len(parts) == 1 else all_settled(parts)
+
+    def profile(self, title: str) -> None:
+        """Shows it in torch's profiler, from now until it is seen to be over."""
+        self._span = Future()
+        with torch.profiler.record_function(title) as event:
+            event._call_end_callbacks_on_future(self._span)
 
     def _conclude(self, seconds: float | None = None) -> None:
         """Waits and takes the result, which is what consumes a message."""
@@ -46,8 +61,12 @@ class Work(dist.Work):
                 raise
             if seconds is not None:  # It may have succeeded just after the wait gave up.
                 return self._conclude()
+            if isinstance(error, aiocoll.OperationTimeout):
+                add_timeout_hint(error)
             self._error = error
         self._concluded = True
+        if self._span is not None and (span := vars(self).pop("_span", None)):  # By one thread.
+            span.set_result(None)
         if self.backlog is not None:
             self.backlog.discard(self)
 
@@ -129,18 +148,33 @@ class Message(Work):
         return super().wait(timeout)
 
 
+class _Finished(dist.Work):
+    """Of a call with `asyncOp=False` that has waited by itself. NCCL gives no Work at all then."""
+
+    def wait(self, timeout: timedelta | None = NO_TIMEOUT) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+
+FINISHED = _Finished()
+
+
 class Backlog:
     """A group's collectives that nobody has seen end. As on gloo, a barrier covers them."""
 
     def __init__(self) -> None:
         self._works: dict[Work, None] = {}
         self._limit = _BACKLOG_SLACK
+        self.total = 0  # Of all that were ever added.
         _backlogs.add(self)
 
     def add(self, work: Work) -> Work:
         if len(self._works) >= self._limit:
             self.sweep()
         self._works[work] = None
+        self.total += 1
         work.backlog = self
         return work
 
