@@ -22,11 +22,12 @@ NEWEST_PYTHON ?= $(PYTHON)
 VENV := .venv-$(MPI)
 SOURCES := pyproject.toml setup.py \
 	$(shell find aiocoll transports -name '*.p[xy][dix]' ! -name '*.pyi' -o -name '*.[ch]')
-SUITES := test-host-2 test-host-1 test-mpich test-openmpi test-huge
+SUITES := test-host-2 test-host-1 test-mpich test-openmpi test-network test-huge
 # The tests without MPI run in two halves, so that neither is left to finish alone.
 FIRST_HALF := tests/arrays tests/device tests/faults tests/package tests/plans tests/transports
 NOT_HUGE := --ignore tests/arrays/test_huge.py
 LEFT_OUT := and not thorough
+LEFT_OUT_OVER_TCP := -k 'conformance or not tcp_mixed_will_do'
 LEFT_OUT_UNDER_MPI = -k 'conformance or not $(filter-out $*,mpich openmpi)_will_do'
 
 SHELL := bash
@@ -61,7 +62,8 @@ test:
 	@$(MAKE) $(SIDE_BY_SIDE) $(SUITES)
 
 test-all:
-	@$(MAKE) test WITH=all LEFT_OUT= LEFT_OUT_UNDER_MPI= SUITES='$(SUITES) test-torch-newest'
+	@$(MAKE) test WITH=all LEFT_OUT= LEFT_OUT_OVER_TCP= LEFT_OUT_UNDER_MPI= \
+		SUITES='$(SUITES) test-torch-newest'
 
 # All that CI does. The longest steps come first.
 check:
@@ -85,11 +87,15 @@ test-torch-newest: .venv-torch-newest/installed
 	@.venv-torch-newest/$(PYTEST) tests/torch_backend $(LABELLED)
 
 test-host-1: environments
-	@.venv-mpich/$(PYTEST) -m 'not mpi $(LEFT_OUT)' $(NOT_HUGE) $(FIRST_HALF) $(LABELLED)
+	@.venv-mpich/$(PYTEST) -m 'not mpi $(LEFT_OUT)' $(NOT_HUGE) $(LEFT_OUT_OVER_TCP) \
+		$(FIRST_HALF) $(LABELLED)
 
 test-host-2: environments
-	@.venv-mpich/$(PYTEST) -m 'not mpi $(LEFT_OUT)' $(NOT_HUGE) \
-		$(addprefix --ignore=,$(FIRST_HALF)) $(LABELLED)
+	@.venv-mpich/$(PYTEST) -m 'not mpi $(LEFT_OUT)' $(NOT_HUGE) $(LEFT_OUT_OVER_TCP) \
+		$(addprefix --ignore=,$(FIRST_HALF) tests/network) $(LABELLED)
+
+test-network: environments
+	@.venv-mpich/$(PYTEST) -m 'not mpi $(LEFT_OUT)' tests/network $(LABELLED)
 
 test-mpich test-openmpi: test-%: environments
 	@.venv-$*/$(PYTEST) -m 'mpi $(LEFT_OUT)' $(NOT_HUGE) \

@@ -31,7 +31,9 @@ FABRICS = [
         id="mixed",
         marks=[pytest.mark.mpi, pytest.mark.openmpi_will_do, pytest.mark.ranks(launcher="mpirun")],
     ),
-    pytest.param("", id="tcp", marks=pytest.mark.ranks(transport="tcp")),
+    pytest.param(
+        "", id="tcp", marks=[pytest.mark.tcp_mixed_will_do, pytest.mark.ranks(transport="tcp")]
+    ),
     pytest.param(f"{TINY},ranks_per_host=2", id="tcp-mixed"),
 ]
 

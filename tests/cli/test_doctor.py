@@ -88,7 +88,7 @@ def test_a_sound_environment(doctor):
     assert found.facts["MPI"][0].startswith(f"{FAMILY} {metadata.version(WHEEL)[:3]}")
     assert found.facts["MPI threads"] == ["THREAD_MULTIPLE"]
     assert ranges(os.sched_getaffinity(0)) in found.facts["cores"][0]
-    assert found.facts["transport"] == ["shm within a host, mpi between hosts"]
+    assert found.facts["transport"] == ["shm within a host, mpi or tcp between hosts"]
     assert found.facts["all_reduce"] == [
         "ok under aiocoll run: 2 ranks, transport shm",
         "ok under mpirun: 2 ranks, transport mpi",

@@ -176,7 +176,7 @@ def test_it_shows_both_halves_of_a_sendrecv_with_their_line(start):
 
 
 def test_it_shows_trees_probes_and_any_tag(start):
-    body = "world.all_reduce([x, 1.5]) if rank else world.probe(1, aiocoll.ANY)"
+    body = "world.all_reduce([x, 1.5]) if rank else world.probe(1, aiocoll.ANY, timeout=100)"
     report = start(2, body).until_waiting(1, 1)
     calls = [rank["waiting"][0]["call"] for rank in report["ranks"]]
     assert calls == ["probe(src=1, tag=ANY)", "all_reduce(tree[2])"]

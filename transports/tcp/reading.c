@@ -7,11 +7,23 @@
 
 #define PLACED_FROM (2 * STAGE_BYTES)
 
+/* On a slow network each packet would otherwise wake this rank, and stop its computation. */
+void route_wait_for_rest(Route *route)
+{
+    int rest = route->prefix.bytes - route->received;
+    if (route->is_in_payload && !route->waits_for_rest && rest >= PLACED_FROM)
+        route->waits_for_rest =
+            setsockopt(route->socket, SOL_SOCKET, SO_RCVLOWAT, &rest, sizeof rest) == 0;
+}
+
 /* Reads up to `bytes` of the payload, and what follows it into the stage. */
 static bool fill(TcpLink *link, Route *route, char *to, size_t bytes)
 {
     if (!route->may_read)
         return false;
+    if (route->waits_for_rest)
+        setsockopt(route->socket, SOL_SOCKET, SO_RCVLOWAT, &(int){1}, sizeof(int));
+    route->waits_for_rest = false;
     size_t staged = route->stage_end - route->stage_begin;
     memmove(route->stage, route->stage + route->stage_begin, staged);
     route->stage_begin = 0;

@@ -47,6 +47,7 @@ typedef struct {
     char *stage;
     size_t stage_begin, stage_end;
     bool may_read;
+    bool waits_for_rest; /* the socket is not readable until the rest of the payload is there */
     bool is_in_payload, is_placed;
     Prefix prefix;
     size_t received;
@@ -66,7 +67,8 @@ typedef struct {
     unsigned idle_polls;
     List ready; /* routes with something to read or to report */
     List held;  /* routes whose frames wait for more to go with them */
-    Route *latest; /* to be connected */
+    Route *latest;     /* to be connected */
+    Route *unfinished; /* the last to run dry in the middle of a payload */
     List spares;
     int spare_count;
     Route routes[];
@@ -91,6 +93,7 @@ void route_write(TcpLink *, Route *);
 void route_drop_output(TcpLink *, Route *);
 
 /* reading.c */
+void route_wait_for_rest(Route *);
 bool route_read(TcpLink *, Route *, Frame *); /* false: no whole frame is there, or it has ended */
 
 /* tcp_link.c */

@@ -131,8 +131,11 @@ static void look_for_silence(TcpLink *link)
         route->silent_looks = info.tcpi_segs_in == route->segments_seen ? route->silent_looks + 1 : 0;
         route->segments_seen = info.tcpi_segs_in;
         int unread = 0;
-        if (route->silent_looks >= LOOKS_PER_TIMEOUT - 2 && list_empty(&route->in_ready)
-            && (ioctl(route->socket, SIOCINQ, &unread) || !unread))
+        if (route->silent_looks && !ioctl(route->socket, SIOCINQ, &unread) && unread) {
+            route->may_read = true;
+            make_ready(link, route);
+        }
+        if (route->silent_looks >= LOOKS_PER_TIMEOUT - 2 && list_empty(&route->in_ready))
             route_end(link, route, false);
     }
 }
@@ -180,6 +183,7 @@ static bool take_frame(TcpLink *link, Frame *frame)
                 make_ready(link, route);
             return true;
         }
+        link->unfinished = route->is_in_payload ? route : link->unfinished;
         if (route->state == ENDED) {
             list_remove(&route->in_ready);
             route->state = REPORTED;
@@ -225,8 +229,12 @@ static void look_next_time(Link *base) { ((TcpLink *)base)->must_look = true; }
 
 static void flush(Link *base)
 {
-    release_held((TcpLink *)base, true);
-    note_work((TcpLink *)base);
+    TcpLink *link = (TcpLink *)base;
+    release_held(link, true);
+    note_work(link);
+    if (link->unfinished && link->unfinished->state == CONNECTED && list_empty(&link->ready))
+        route_wait_for_rest(link->unfinished);
+    link->unfinished = NULL;
 }
 
 /* A closed socket resets its connection if more arrives, which loses what it had yet to deliver. */
