@@ -8,6 +8,7 @@ This Python needs torch. Each library runs in a job of its own, in turn, and is 
 
 import argparse
 import asyncio
+import atexit
 import functools
 import itertools
 import json
@@ -56,6 +57,7 @@ def with_gloo():
 
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
+    atexit.register(dist.destroy_process_group)  # Or its threads may abort the process.
 
     class Team:
         rank, size = dist.get_rank(), dist.get_world_size()

@@ -207,6 +207,7 @@ cdef extern from "engine.h" nogil:
     Context *context_open(CEngine *, uint64_t, const int *, int, int, const int *, int)
     void context_abort(CEngine *, Context *, const char *, size_t)
     void context_give_up(CEngine *, Context *, int, const char *, size_t)
+    void context_end_grace(CEngine *, Context *, uint64_t)
     void context_release(CEngine *, Context *)
     int context_presence(CEngine *, Context *, int, const char **, size_t *)
 

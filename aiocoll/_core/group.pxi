@@ -382,6 +382,9 @@ cdef class Group:
         context_give_up(self.engine.c, self.context, member, reason, len(reason))
         self.engine.after_call()
 
+    def _end_grace(self, uint64_t last_hope):
+        context_end_grace(self.engine.c, self.context, last_hope)
+
     def _is_inherited(self):
         return self.engine.is_inherited()
 

@@ -23,7 +23,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aiocoll._core.call import Outcome, Presence
-from aiocoll._core.native import Operation, running_time
+from aiocoll._core.native import Operation, collectives_called, running_time
 from aiocoll._errors import CommunicationError, OperationTimeout, name_ranks
 from aiocoll._faults.error_text import too_few
 from aiocoll._faults.members import Members
@@ -111,7 +111,10 @@ class Shrinking:
                 self._notices.ping(peer)  # Early, so that no closing waits for a silent one.
 
         try:
-            self._say(group, number, set(group._members) - {own}, says="here", seconds=seconds)
+            # After a failure, whatever collective this rank calls from now on fails.
+            called = collectives_called(group) if group.failed_ranks else None
+            others = set(group._members) - {own}
+            self._say(group, number, others, says="here", seconds=seconds, called=called)
         finally:  # After Ctrl-C too, since some may have heard.
             self._call_soon(take_up)
 
@@ -136,6 +139,9 @@ class Shrinking:
             heard.decisions[peer] = tuple(fields["decision"])
         elif says == "here":
             heard.here[peer] = running_time() + fields["seconds"]
+            if attempt is None and fields.get("called") is not None:
+                for group in (each for each in self._groups() if each._context == context):
+                    group._end_grace(fields["called"])  # This rank may be waiting for that one.
         else:
             heard.followers[peer] = fields["lost"]
 

@@ -84,6 +84,7 @@ static inline void note_work(TcpLink *link)
 /* buffers.c */
 Buffer *buffer_new(TcpLink *, size_t payload_bytes);
 void buffer_free(TcpLink *, Buffer *);
+void buffers_free_spares(TcpLink *);
 
 /* writing.c */
 char *route_reserve(Link *, int peer, size_t bytes);

@@ -373,12 +373,10 @@ void tcp_link_free(Link *base)
     tcp_link_close_descriptors(base);
     for (Route *route = link->routes; route < link->routes + link->size; route++) {
         route_drop_output(link, route);
-        free(route->reserved);
-        free(route->arriving);
+        buffer_free(link, route->reserved);
+        buffer_free(link, route->arriving);
         free(route->stage);
     }
-    Buffer *buffer;
-    LIST_EACH(buffer, &link->spares, Buffer, in_queue)
-        free(buffer);
+    buffers_free_spares(link);
     free(link);
 }

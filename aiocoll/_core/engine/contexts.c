@@ -225,14 +225,27 @@ bool contexts_advance_closing(Engine *engine)
     return moved;
 }
 
-static void hasten_collectives(Engine *engine, Context *context)
+/* The unnamed ones after number `last_hope` get no grace. */
+static void hasten_collectives(Engine *engine, Context *context, uint64_t last_hope)
 {
     Op *op;
     LIST_EACH(op, &context->ops, Op, in_context)
         if (op->kind == OP_COLLECTIVE && op_state(op) != STATE_DIAGNOSING) {
-            int64_t deadline = op->started + running_time(op->started) + FAILURE_GRACE;
+            int64_t grace = op->key > last_hope && op->key < UNCHECKED_KEY ? 0 : FAILURE_GRACE;
+            int64_t deadline = op->started + running_time(op->started) + grace;
             op_set_deadline(engine, op, smaller(op->deadline, deadline));
         }
+}
+
+void context_end_grace(Engine *engine, Context *context, uint64_t last_hope)
+{
+    caller_enter(engine);
+    for (int member = 0; member < context->size; member++)
+        if (presence_of(context, member) >= FAILED) {
+            hasten_collectives(engine, context, last_hope);
+            break;
+        }
+    helper_leave(engine);
 }
 
 /* The first one stands: Python may be reading it. */
@@ -257,7 +270,7 @@ static void react_to_departure(Engine *engine, Context *context, int peer, Prese
         receives_review(engine, context);
         review_collectives(engine, context);
         if (presence >= FAILED)
-            hasten_collectives(engine, context);
+            hasten_collectives(engine, context, UINT64_MAX);
     }
 }
 

@@ -385,6 +385,8 @@ Context *context_open(Engine *, uint64_t id, const int *members, int size, int r
 void context_abort(Engine *, Context *, const char *reason, size_t bytes);
 /* Takes a member for lost, in this context alone, so that its closing need not wait. */
 void context_give_up(Engine *, Context *, int member, const char *reason, size_t bytes);
+/* If a member has failed, the unnamed collectives after number `last_hope` fail at once. */
+void context_end_grace(Engine *, Context *, uint64_t last_hope);
 void context_release(Engine *, Context *);
 /* `*reason` is NULL or lives as long as the context. */
 Presence context_presence(Engine *, Context *, int member, const char **reason, size_t *bytes);
