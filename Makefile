@@ -136,6 +136,7 @@ bench: $(VENV)/tools $(RIVALS:=/installed)
 	$(VENV)/bin/mpirun -n 2 $(VENV)/bin/python benchmarks/programs.py
 	$(VENV)/bin/mpirun -n 2 $(VENV)/bin/python benchmarks/trees.py
 	$(VENV)/bin/python benchmarks/start_up.py
+	AIOCOLL_TRANSPORT=tcp $(VENV)/bin/aiocoll run -n 2 benchmarks/accepting.py
 	$(VENV)/bin/aiocoll run -n 2 benchmarks/responsiveness.py
 	$(VENV)/bin/aiocoll run -n 2 benchmarks/endurance.py
 	$(VENV)/bin/aiocoll run -n 3 benchmarks/scaling.py

@@ -7,6 +7,7 @@ The rows with a state_dict need torch. Times are the slower rank's, as medians o
 
 import asyncio
 import functools
+import gc
 import importlib.util
 import itertools
 import operator
@@ -49,6 +50,7 @@ async def watched(world, step):
             await asyncio.sleep(0.001)
             gaps.append(time.perf_counter() - began)
 
+    gc.collect()  # After torch's import a full collection is due, and takes over 100 ms.
     await world.barrier()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, ticker = resident("VmRSS"), asyncio.create_task(tick())
