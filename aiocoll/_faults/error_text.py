@@ -54,7 +54,10 @@ def goodbye_for(error: BaseException | None) -> Goodbye:
 def _departure(group: Members, member: int) -> Goodbye:
     presence, reason = group._presence(member)
     if reason:
-        return Goodbye(*json.loads(reason))
+        try:
+            return Goodbye(*json.loads(reason))
+        except (ValueError, TypeError):
+            return Goodbye("left with a goodbye that was damaged on its way.")
     if presence in (Presence.LEAVING, Presence.LEFT):
         return Goodbye("closed the group, or reached the end of its program.")
     cause = "it was killed, crashed or called os._exit"

@@ -41,7 +41,10 @@ class Notices:
     def read(self) -> None:
         """On the service thread."""
         while (notice := self.engine.next_notice()) is not None:
-            peer, (topic, fields) = notice[0], json.loads(notice[1])
+            try:
+                peer, (topic, fields) = notice[0], json.loads(notice[1])
+            except ValueError:  # Damaged on its way. Whoever needs it will time out.
+                continue
             self._pinged_at.pop(peer, None)
             if (listener := self.listeners.get(topic)) is not None:
                 listener(peer, fields)

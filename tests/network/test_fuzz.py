@@ -23,6 +23,7 @@ from aiocoll.testing import local_groups
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1))
 PREFIX_BYTES = 48
+WAYS = range(8)  # To harm a frame: cut it short, send it twice, or else damage a field.
 # The offset and size of each field of a prefix: the link's two, and then the engine's header.
 FIELDS = [(0, 4), (4, 4), (8, 1), (9, 1), (10, 2), (12, 4), (16, 8), (24, 8), (32, 8), (40, 8)]
 
@@ -42,7 +43,7 @@ def relay(source, target, rng, odds):
     with contextlib.suppress(OSError), source.makefile("rb") as stream:
         while len(prefix := stream.read(PREFIX_BYTES)) == PREFIX_BYTES:
             payload = stream.read(struct.unpack_from("I", prefix, 4)[0])
-            frame, way = prefix + payload, rng.randrange(8) if rng.random() < odds else None
+            frame, way = prefix + payload, rng.choice(WAYS) if rng.random() < odds else None
             if way == 0:
                 length = rng.randrange(len(payload) + 1)
                 frame = prefix[:4] + struct.pack("I", length) + prefix[8:] + payload[:length]
@@ -116,7 +117,8 @@ async def survive(seed, odds, length):
     outcomes = await asyncio.wait_for(waits, 20)
     await until(lambda: not runtime.running() and not service.closing_links())
     errors = [each for each in outcomes if isinstance(each, BaseException)]
-    assert all(isinstance(error, aiocoll.CommunicationError | MemoryError) for error in errors)
+    odd = [e for e in errors if not isinstance(e, aiocoll.CommunicationError | MemoryError)]
+    assert not odd, repr(odd)
     return not errors
 
 
@@ -126,6 +128,16 @@ async def test_damaged_frames_are_errors(monkeypatch, tuning, length, turn):
     monkeypatch.setenv("_AIOCOLL_TUNING", tuning)
     assert await survive(0, 0, length)
     assert not all([await survive(20 * turn + seed, 0.04, length) for seed in range(20)])
+
+
+async def test_a_host_message_that_claims_to_be_on_a_device(monkeypatch):
+    def on_a_device(prefix, _):
+        is_long_rts = prefix[8] == 5 and not prefix[9] & 1
+        return prefix[:9] + bytes([prefix[9] | 2 * is_long_rts]) + prefix[10:]
+
+    monkeypatch.setitem(globals(), "damaged", on_a_device)
+    monkeypatch.setitem(globals(), "WAYS", [2])
+    assert not await survive(0, 1, 70_000)
 
 
 @pytest.mark.parametrize("turn", range(ROUNDS))

@@ -19,6 +19,12 @@ static bool names_a_member(const Engine *engine, const Header *header)
            && member >= (is_needed ? 0 : ANY_RANK);
 }
 
+static bool names_a_failure(const Engine *engine, const Header *header)
+{
+    return header->channel != OUTCOME_SUCCESS && header->channel != OUTCOME_WITHDRAWN
+           && names_a_member(engine, header);
+}
+
 static bool comes_from_a_member(const Engine *engine, int peer, const Header *header)
 {
     const Context *context = (const Context *)table_find(&engine->contexts, 0, header->context);
@@ -68,10 +74,10 @@ bool is_well_formed(const Engine *engine, int rank, const Header *header, int64_
         return header->digest <= (uint64_t)LONGEST_ASSEMBLY && bytes <= (int64_t)header->digest;
     case FRAME_HANDSHAKE:
         return !is_for_messages && comes_from_a_member(engine, rank, header)
-               && (!(header->flags & HANDSHAKE_ABANDONED) || names_a_member(engine, header));
+               && (!(header->flags & HANDSHAKE_ABANDONED) || names_a_failure(engine, header));
     case FRAME_FAIL:
         return !is_for_messages && comes_from_a_member(engine, rank, header)
-               && names_a_member(engine, header);
+               && names_a_failure(engine, header);
     case FRAME_CHUNK: /* only neighbours lend their memory */
         return !is_for_messages && !header->flags && bytes <= engine->settings.chunk_bytes;
     case FRAME_ACK:

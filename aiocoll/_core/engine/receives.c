@@ -104,7 +104,8 @@ static bool match(Engine *engine, Op *op, Message *message)
     op->found_dtype = message->dtype;
     op->found_bytes = message->bytes;
     bool fits = op->dtype ? message->dtype == op->dtype : message->is_array;
-    fits = fits && (view->unsized || message->bytes == view->bytes);
+    fits = fits && (view->unsized || message->bytes == view->bytes)
+           && (!message->is_offloaded || op->task);
     if (!fits || !op->dtype)
         copy_note(op, message);
     if (op->is_probe) {
