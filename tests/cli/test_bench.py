@@ -184,7 +184,8 @@ def test_the_other_comparisons_run(run):
     script = ROOT / "benchmarks" / "variants.py"
     command = [MPIRUN, "-n", "2", sys.executable, script, "--sizes=1K", "--duration=0.005"]
     tables = run(*command, **MPI_ENVIRONMENT).stdout.strip().split("\n\n")
-    assert [float(table.split()[-1]) > 0 for table in tables] == [True] * 6
+    # Both times, and not their ratio: on a busy machine that can round to 0.
+    assert [min(map(float, table.split()[-4:-2])) > 0 for table in tables] == [True] * 6
 
 
 @pytest.mark.mpi
