@@ -260,9 +260,9 @@ class Pool:
         dump, deadline = "", time.monotonic() + _DUMP_SECONDS
         while time.monotonic() < deadline:
             time.sleep(0.05)
-            if not (more := member.stacks.take()) and dump:
+            dump += member.stacks.take()
+            if dump.endswith(" in <module>\n"):  # The main thread comes last.
                 break
-            dump += more
         return f"does not answer: it is {state}\n{_stack_dump.format_dump(dump)}"
 
     def _remove_litter(self) -> None:

@@ -139,6 +139,8 @@ async def withdraw(group, rng, timeout):
 
 async def deadlock(group, rng, timeout):
     """Some ranks each receive from the next, and block."""
+    if group.size < 2:  # On a busy machine, timeouts can leave a rank alone.
+        return
     cycle = rng.sample(range(group.size), rng.randint(2, group.size))
     if group.rank in cycle:
         try:

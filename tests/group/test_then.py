@@ -257,6 +257,7 @@ def test_with_no_thread_a_chain_fails_and_is_never_run(pair, threads_left):
     pair[1].send_object("refused", 0).wait()
     with pytest.raises(RuntimeError, match=r"not called: there is no thread.*can't start"):
         chain.wait(20)
+    asyncio.run(until(lambda: not then._pool.is_busy))  # It refuses until its queue is empty.
     threads_left.append(1)
     assert start.then(str.upper).wait(20) == "REFUSED"
     assert not called

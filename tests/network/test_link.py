@@ -229,6 +229,7 @@ async def test_shrink_keeps_no_two_ranks_that_have_lost_each_other(monkeypatch, 
 
     monkeypatch.setattr(_connector.TcpLink, "_take", keep_an_end)
     with contextlib.ExitStack() as held, local_groups(5, transport="tcp", timeout=30) as groups:
+        await asyncio.gather(*(each.all_to_all(np.ones((5, 9000))) for each in groups))  # All meet.
         for pair in cuts:
             ends[pair].shutdown(socket.SHUT_RDWR)
         await until(lambda: sum(len(each.failed_ranks) for each in groups) == 2 * len(cuts))
