@@ -50,8 +50,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # In a virtual machine, page faults are a fifth of the start of each.
 test test-all check: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 
-.PHONY: demo test test-all check $(SUITES) test-install test-gpu lint bench faults sanitize dist clean \
-	environments .venv-mpich/with test-torch-newest
+.PHONY: demo test test-all check $(SUITES) test-install test-gpu lint docs bench faults sanitize dist \
+	clean environments .venv-mpich/with test-torch-newest
 .SECONDARY:
 .DELETE_ON_ERROR:
 
@@ -67,7 +67,7 @@ test-all:
 
 # All that CI does. The longest steps come first.
 check:
-	@$(MAKE) $(SIDE_BY_SIDE) $(SUITES) test-install lint
+	@$(MAKE) $(SIDE_BY_SIDE) $(SUITES) test-install lint docs
 
 # Both, for every suite: some tests set one MPI's launcher against the other's library.
 environments: $(foreach mpi,mpich openmpi,.venv-$(mpi)/installed .venv-$(mpi)/tools) .venv-mpich/with
@@ -121,6 +121,17 @@ lint: .venv-mpich/installed .venv-mpich/tools .venv-mpich/with
 	@rm -rf build/typing && mkdir -p build/typing
 	@cp -rp aiocoll pyproject.toml build/typing && cp -rp transports build/typing/aiocoll
 	@cd build/typing && ../../.venv-mpich/bin/mypy --cache-dir ../../.mypy_cache aiocoll $(LABELLED)
+
+# Afresh each time, since Sphinx reports a page's broken links only when it writes that page.
+docs: $(VENV)/installed $(VENV)/sphinx
+	@rm -rf build/docs
+	@$(VENV)/bin/sphinx-build --quiet --fail-on-warning --doctree-dir build/docs/.doctrees \
+		docs build/docs $(LABELLED)
+	@echo 'The manual is at build/docs/index.html'
+
+$(VENV)/sphinx: $(VENV)/pyvenv.cfg docs/requirements.txt
+	$(INSTALL) --requirement docs/requirements.txt
+	touch $@
 
 # Intel's MPI is only for comparison, and only for x86-64.
 RIVALS := .venv-mpich .venv-openmpi $(if $(filter x86_64,$(shell uname -m)),.venv-impi)

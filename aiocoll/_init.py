@@ -50,7 +50,8 @@ def init(
 
     Args:
         transport: "shm", "tcp", "mpi", "nccl", or "auto" for the best that reaches each rank.
-        timeout: Seconds for each collective, and for this call.
+        timeout: Seconds for each collective, and for this call. By default 1,800; `math.inf` sets
+            no limit.
         device: This rank's GPU. By default, the one that goes with its `local_rank`.
         check: Whether ranks compare their calls on device arrays. On the host they always do.
         sync_op: What operations do by default. None blocks unless an event loop is running.

@@ -135,8 +135,9 @@ class ReduceOp(enum.StrEnum):
     ALL = "all"
 
 
+# Not an integer, so that no arithmetic on ranks arrives at it by accident.
 class AnySource(enum.Enum):
-    """Not an integer, so that no arithmetic on ranks arrives at it by accident."""
+    """As a receive's `src`, any rank. As its `tag`, any tag."""
 
     ANY = "any"
 

@@ -31,6 +31,8 @@ class Bootstrap(Protocol):
 
 
 class Inbox(Protocol):
+    """Where a link's `poll` delivers frames, and reports lost peers."""
+
     def deliver(self, peer: int, frame: Frame) -> None:
         """Take a `Frame(nbytes)` that has been filled with one frame from `peer`."""
 
@@ -41,8 +43,10 @@ class Inbox(Protocol):
 class Link(Protocol):
     """Reliable frames, in order for each peer. No method blocks, and no two run at once."""
 
-    frame_bytes: int  # The largest payload, a multiple of 64. A frame is a little longer.
-    window_bytes: int  # How much should be under way to one peer to keep the wire busy.
+    frame_bytes: int
+    """The largest payload, a multiple of 64. A frame is a little longer."""
+    window_bytes: int
+    """How much should be under way to one peer to keep the wire busy."""
 
     @property
     def busy(self) -> bool:

@@ -39,7 +39,14 @@ class Command(NamedTuple):
 
 @dataclass(frozen=True)
 class Envelope:
-    """What `ProcessGroup.probe` tells of a message. An object or a tree has no shape or dtype."""
+    """What `ProcessGroup.probe` tells of a message.
+
+    Attributes:
+        source: The rank that sent it.
+        tag: That of the send.
+        shape: That of its array; None for an object or a tree.
+        dtype: Likewise.
+    """
 
     __module__ = "aiocoll"
 

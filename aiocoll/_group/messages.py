@@ -14,7 +14,13 @@ from aiocoll._optypes import ANY, AnySource
 
 @dataclass(frozen=True)
 class Message:
-    """An object that `ProcessGroup.messages` received, the rank that sent it, and its tag."""
+    """What `ProcessGroup.messages` yields.
+
+    Attributes:
+        source: The rank that sent it.
+        data: The object.
+        tag: That of the send.
+    """
 
     source: int
     data: Any

@@ -39,19 +39,26 @@ class ProcessGroup(SharedArrays, Communicators, Accepting, PartialOperations):
     Every operation starts when it is called, and returns a `Work`. Any thread, task or loop may
     use a group. Leave an operation's arrays alone until it has finished.
 
+    The end of a `with` or `async with` block closes the group, or aborts it on an exception.
+
     Keywords of every operation:
         sync_op: True blocks until it has finished, and False returns at once. By default a call
             blocks unless an event loop is running in its thread.
-        use_calc_stream: True implies `sync_op`. Device arrays then use the calculation stream.
         timeout: Seconds, or `math.inf`. Collectives default to the group's; messages have none.
-        stream: The calculation stream, for device arrays.
         name: For collectives. Named ones match by name, and the rest in the order of the calls.
+        stream: For arrays on a GPU, the CUDA stream of your kernels. By default, the current one.
+        use_calc_stream: True implies `sync_op`. On a GPU, the operation then runs on `stream`.
 
     Errors of every Work:
         MismatchError: The ranks' calls differ, or a message does not fit. No array was changed.
         OperationTimeout: The deadline has passed. `missing` has the ranks that were late.
         PeerFailedError: A rank that was needed has failed or left. `ranks` says which.
+        DeadlockError: Ranks are blocked waiting for each other.
         GroupClosedError: This rank has closed the group. The call itself raises it afterwards.
+
+    Attributes:
+        rank: This rank's number in the group, from 0.
+        size: The number of members.
     """
 
     __module__ = "aiocoll"

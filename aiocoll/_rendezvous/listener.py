@@ -76,7 +76,8 @@ def _close(entrance: Entrance, queue: Queue, *, wait: bool = False) -> None:
 class Listener:
     """A port at which other jobs wait to join. Get one from `aiocoll.listen`.
 
-    It belongs to no group: pass it to any group's `accept`. It closes when it is dropped.
+    It belongs to no group: pass it to any group's `accept`. It closes at the end of a `with`
+    block, or when it is dropped.
     """
 
     __module__ = "aiocoll"

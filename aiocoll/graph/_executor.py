@@ -26,8 +26,15 @@ class _BadFetch(Exception):
 class AsyncExecutor:
     """Runs `graph` once for each batch of `reader`, on whichever of its replicas is free.
 
-    A run's inputs are the batch and `shared`. Replica 0 advances only in `run`; the others start
-    with the first call, and go on by themselves. Each has up to `workers` threads.
+    Replica 0 advances only in `run`. The others start with the first call, and go on by themselves.
+
+    Args:
+        reader: An iterable or async iterable of dicts. Each goes to exactly one replica, and with
+            `shared` makes the inputs of one run.
+        shared: Arrays by name. Steps change them through `updates`; `writes` is refused.
+        replicas: How many.
+        iterations_per_run: The batches that replica 0 takes in each `run`.
+        workers: Threads for each replica. By default they share out the cores.
     """
 
     __module__ = "aiocoll.graph"

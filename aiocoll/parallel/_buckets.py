@@ -24,8 +24,12 @@ class _Bucket:
 class GradientBuckets:
     """Reduces each step's gradients in place. All ranks add the same shapes in the same order.
 
-    It belongs to one task or thread. If others share the group, give it a `name` for its
-    collectives.
+    It belongs to one task or thread.
+
+    Args:
+        group, op: As for `all_reduce`.
+        bucket_bytes: Gradients smaller than this are packed into buckets of this size.
+        name: For its collectives. Give one if other tasks or threads share the group.
     """
 
     __module__ = "aiocoll.parallel"

@@ -21,7 +21,13 @@ _COST_OF_SCATTERING = 16 * COST_OF_ELEMENT
 
 
 class VocabParallelEmbedding(Layer):
-    """Each rank holds the vectors of the tokens in `vocab_range`. `weight` is this rank's shard."""
+    """An embedding of which each rank of `group` holds the vectors of some tokens.
+
+    Args:
+        weight: This rank's rows. They are not copied, and are an attribute too.
+        vocab_size: The number of tokens on all ranks together.
+        switches: As for `ColumnParallelLinear`.
+    """
 
     __module__ = "aiocoll.parallel"
 
@@ -51,6 +57,7 @@ class VocabParallelEmbedding(Layer):
 
     @property
     def vocab_range(self) -> range:
+        """The tokens that this rank holds."""
         return range(self._held.start, self._held.stop)
 
     def tied_output(self, **options: bool) -> ColumnParallelLinear:

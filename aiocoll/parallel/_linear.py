@@ -102,9 +102,14 @@ class Linear(Layer, abc.ABC):
 
 
 class ColumnParallelLinear(Linear):
-    """Each rank holds some of the output features. `weight` and `bias` are this rank's shards.
+    """A linear layer of which each rank of `group` holds some output features.
 
-    With `vocab_size`, the outputs are that many tokens, which need not divide among the ranks.
+    Args:
+        weight, bias: This rank's shards. They are not copied, and are attributes too.
+        gather_output: Whether y is whole. Otherwise a rank has its own part of the last axis.
+        vocab_size: The outputs are that many tokens, which need not divide among the ranks.
+        switches: `sequence_parallel`, `async_allreduce`, `skip_identity` and `fused_grad_add`. The
+            manual's page on parallelism describes them.
     """
 
     __module__ = "aiocoll.parallel"
@@ -182,8 +187,14 @@ class ColumnParallelLinear(Linear):
 
 
 class RowParallelLinear(Linear):
-    """Each rank holds some of the input features. `weight` is this rank's shard, and `bias` is
-    whole and the same on every rank."""
+    """A linear layer of which each rank of `group` holds some input features.
+
+    Args:
+        weight: This rank's shard. It is not copied, and is an attribute too.
+        bias: Likewise, but whole, and the same on every rank.
+        input_is_parallel: Whether a rank's x is only its own part of the last axis.
+        switches: As for `ColumnParallelLinear`.
+    """
 
     __module__ = "aiocoll.parallel"
 

@@ -4,7 +4,7 @@
     aiocoll run -n 2 examples/serve_gpt2/serve.py
     curl -N http://127.0.0.1:8000/generate -d '{"prompt": "The meaning of life is"}'
 
-With `--trainer`, it takes new weights from train.py while it serves. docs/parallel.md describes
+With `--trainer`, it takes new weights from train.py while it serves. docs/serving.md describes
 that, and requests and answers.
 """
 

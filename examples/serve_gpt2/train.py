@@ -5,7 +5,7 @@
     aiocoll run -n 2 examples/serve_gpt2/serve.py --trainer 127.0.0.1:29600 &
     aiocoll run -n 2 examples/serve_gpt2/train.py --listen 127.0.0.1:29600
 
-Either may start first. Training goes on while there is no server. docs/parallel.md has the options.
+Either may start first. Training goes on while there is no server. docs/serving.md has the options.
 """
 
 import argparse

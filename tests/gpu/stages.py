@@ -1,6 +1,6 @@
 """Builds this checkout with no network, and runs the device tests on real CuPy and NCCL.
 
-Arguments go to pytest. docs/gpu.md lists the stages and the variables.
+Arguments go to pytest. README.md here lists the stages and the variables.
 """
 
 import contextlib

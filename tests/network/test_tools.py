@@ -3,8 +3,10 @@
 import asyncio
 import importlib.util
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import AIOCOLL, ROOT, manual, until
@@ -148,6 +150,19 @@ def test_the_resilient_training_takes_a_restarted_rank_back(hosts, victim):
     job, restarted = hosts.finish(job, restarted)
     assert (job.returncode, restarted.returncode) == (0, 0)  # Each has checked its weights.
     assert ", -1]; going on from" in job.stdout and "on world ranks [0, 1, 2]" in job.stdout
+
+
+def test_the_tutorials_job_on_two_hosts(hosts):
+    blocks = manual.blocks(ROOT / "docs/tutorial.md")
+    (script,) = (block.text for block in blocks if block.options.get("file") == "fit.py")
+    commands = [block.text for block in blocks if "WORLD_SIZE=2" in block.text]
+    (hosts.folder / "fit.py").write_text(script)
+    (hosts.folder / "job-secret").write_text("0123456789abcdef\n")
+    shell = {"HOME": hosts.folder, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    ranks = [hosts.spawn(host, "bash", "-ec", commands[host], **shell) for host in (1, 0)]
+    second, first = hosts.finish(*ranks)
+    assert (first.returncode, first.stdout, first.stderr) == (0, blocks[-1].text, "")
+    assert (second.returncode, second.stdout, second.stderr) == (0, "", "")
 
 
 def test_the_manuals_reconnect_loop(make_hosts):

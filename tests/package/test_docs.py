@@ -19,9 +19,10 @@ mpirun        Under mpirun.
 keep-going    Under `aiocoll run --keep-going`.
 gpu           With the simulated CuPy.
 pytest        It is a test file, which pytest must pass.
+notebook      It is a cell, which Jupyter runs. It is skipped without nbclient and ipykernel.
 fails=TEXT    It must exit with another code than 0, and print TEXT.
+warns         It may print warnings, as some frameworks always do.
 fragment      It is the body of `async def main(world)`. `np`, `asyncio` and `aiocoll` are imported.
-continues     The page's previous Python snippet runs before it, in the same script.
 file=NAME     It is saved under that name for the page's later snippets. Any language will do.
 module        With `file=`: it is not run by itself, because another snippet runs or imports it.
 needs=A,B     It is skipped without those modules.
@@ -49,24 +50,20 @@ from pathlib import Path
 
 import pytest
 from support import MPI_ENVIRONMENT, MPIRUN, manual
-from support.manual import PAGES, ROOT
+from support.manual import NOTES, PAGES, ROOT
 
 from aiocoll._cli.main import build_parser
 
 DEADLINE = 90
 OPTIONAL_MODULES = {"torch", "transformers"}
-SCRIPT_OPTIONS = {"ranks", "mpirun", "keep-going", "pytest", "fragment", "continues", "module"}
-RUN_OPTIONS = {"file", "gpu", "fails", "needs"}
-OPTIONS = {"python": RUN_OPTIONS | SCRIPT_OPTIONS, "sh": RUN_OPTIONS | {"skip", "module"}}
+SCRIPT_OPTIONS = {"ranks", "mpirun", "keep-going", "pytest", "notebook", "fragment"}
+RUN_OPTIONS = {"file", "module", "gpu", "fails", "warns", "needs"}
+OPTIONS = {"python": RUN_OPTIONS | SCRIPT_OPTIONS, "sh": RUN_OPTIONS | {"skip"}}
 BLOCKS = [block for page in PAGES for block in manual.blocks(page)]
 
 
 def source_of(block):
-    source = f"{block.preamble}\n{block.text}" if block.preamble else block.text
-    if "continues" in block.options:
-        earlier = [b for b in manual.blocks(block.page) if b.line < block.line]
-        return source_of([b for b in earlier if b.language == "python"][-1]) + source
-    return source
+    return f"{block.preamble}\n{block.text}" if block.preamble else block.text
 
 
 def program_of(block):
@@ -103,6 +100,11 @@ def expected_output(block):
 def command_for(block, directory):
     if block.language == "sh":
         return ["bash", "-e", "-o", "pipefail", "-c", source_of(block)]
+    if "notebook" in block.options:
+        from nbformat import v4, write
+
+        write(v4.new_notebook(cells=[v4.new_code_cell(source_of(block))]), directory / "it.ipynb")
+        return ["jupyter-execute", "it.ipynb"]
     is_test = "pytest" in block.options
     name = block.options.get("file", "test_snippet.py" if is_test else "snippet.py")
     (directory / name).write_text(program_of(block))
@@ -153,6 +155,7 @@ def runnable():
 @pytest.mark.parametrize("block", list(runnable()))
 def test_snippet(block, tmp_path):
     needs = imports_of(block) & OPTIONAL_MODULES | set(block.options.get("needs", "").split(","))
+    needs |= {"nbclient", "ipykernel"} if "notebook" in block.options else set()
     if missing := [name for name in needs if name and find_spec(name) is None]:
         pytest.skip(f"needs {', '.join(missing)}")
     (tmp_path / "pytest.ini").write_text("[pytest]\nasyncio_default_fixture_loop_scope = function")
@@ -169,7 +172,8 @@ def test_snippet(block, tmp_path):
         assert block.options["fails"] in output
     else:
         assert exit_code == 0
-        assert not re.search(r"Traceback \(most recent|\wWarning: ", output)
+        assert "Traceback (most recent" not in output
+        assert "warns" in block.options or not re.search(r"\wWarning: ", output)
     for line in expected_output(block):
         pieces = (re.escape(piece) for piece in "".join(line.split()).split("..."))
         assert re.search(".*".join(pieces), re.sub(r"[^\S\n]", "", output)), line
@@ -194,7 +198,7 @@ def test_no_snippet_escapes(page):
                 build_parser().parse_args(shlex.split(arguments, comments=True))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + NOTES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     def is_broken(link):
         name, _, anchor = link.partition("#")
@@ -206,4 +210,4 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     listed = {(ROOT / link).resolve() for link in manual.links(ROOT / "README.md")}
-    assert not [page.name for page in PAGES[1:] if page.resolve() not in listed]
+    assert [page.name for page in PAGES[1:] if page.resolve() not in listed] == ["index.md"]

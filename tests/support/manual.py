@@ -12,6 +12,11 @@ from markdown_it import MarkdownIt
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# For maintainers, beside the code.
+NOTES = [
+    ROOT / "CONTRIBUTING.md",
+    *(page for top in ("aiocoll", "transports", "tests") for page in (ROOT / top).rglob("*.md")),
+]
 _MARKER = re.compile(r"<!-- test:(?P<options>[^\n]*?)(?:\n(?P<preamble>.*?))?\s*-->\s*", re.S)
 
 
