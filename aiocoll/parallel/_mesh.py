@@ -12,7 +12,7 @@ from aiocoll.parallel._together import Agreement, after_all, require_group
 class Mesh(Mapping[str, ProcessGroup]):
     """This rank's group along each axis, as `mesh["tp"]` or `mesh.tp`.
 
-    Its rank in that group is its position on the axis.
+    Its rank in that group is its position on the axis. `mesh` makes the `groups`, and returns this.
     """
 
     __module__ = "aiocoll.parallel"

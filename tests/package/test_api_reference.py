@@ -58,8 +58,7 @@ def test_every_public_module_is_on_the_page():
 
 def test_every_name_of_the_package_is_on_the_page():
     """The other modules are taken whole."""
-    directives = "".join(re.findall(r"^(?:\.\. auto|   :members:).*\n", PAGE, re.M))
-    assert set(aiocoll.__all__) <= set(re.findall(r"\w+", directives))
+    assert set(aiocoll.__all__) <= set(re.findall(r"^\.\. auto\w+:: aiocoll\.(\w+)", PAGE, re.M))
 
 
 @pytest.mark.parametrize("name", DOCUMENTED)
