@@ -90,3 +90,4 @@ class TendedLink(NativeLink, Protocol):
 
 
 Connect: TypeAlias = Callable[[Bootstrap, Sequence[int]], Link | NativeLink]
+"""The type of a transport: `connect(bootstrap, peers)` gives a link."""

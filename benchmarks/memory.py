@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-import aiocoll
+from aiocoll import init  # It loads the modules, which are not to be counted.
 
 MIB = 1 << 20
 
@@ -41,7 +41,7 @@ def main():
             peak = max(peak, private_bytes())
 
     threading.Thread(target=sample, daemon=True).start()
-    with aiocoll.init() as world:
+    with init() as world:
         for mib in (1, 16, 128):
             count = mib * MIB // 4 // world.size
             x, out = (a[: count * world.size].reshape(world.size, -1) for a in (whole_x, whole_out))

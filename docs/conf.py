@@ -12,6 +12,7 @@ html_theme = "furo"
 html_show_copyright = html_show_sourcelink = html_copy_source = False
 myst_heading_anchors = 3  # As GitHub makes them, so that one link serves both.
 
+smartquotes = False  # Docstrings quote Python's strings.
 default_role = "literal"
 toc_object_entries_show_parents = "hide"
 autodoc_member_order = "groupwise"

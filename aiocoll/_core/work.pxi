@@ -80,8 +80,8 @@ cdef class Work:
             works: An iterable of one or more Works, of any groups.
 
         Returns:
-            A Work whose result is that Work itself: `done = await Work.any(pending)`. A receive
-            takes its message only when `done` is waited for in turn.
+            A Work whose result is that Work itself, as in `done = await Work.any(pending)`. A
+            receive takes its message only when `done` is waited for in turn.
 
         Raises:
             TypeError: An item is not a Work.

@@ -171,7 +171,7 @@ class Accepting(Membership):
             wait: Seconds to wait if no job does. The longest of the members' counts.
 
         Returns:
-            A Work for a new world: the members in their order, and then each job's ranks. This
+            A Work for a new world of the members in their order, and then each job's ranks. This
             group stays valid. It is None on every member if nobody came, or if someone failed on
             the way in, which is logged.
 
