@@ -56,8 +56,8 @@ def init(
         check: Whether ranks compare their calls on device arrays. On the host they always do.
         sync_op: What operations do by default. None blocks unless an event loop is running.
         serializer: Replaces pickle in the object operations.
-        rank, size: For processes that no common launcher started, with one of the next three.
-            With neither these nor a launcher, the world has one rank.
+        rank, size: For processes that no common launcher started, with `rendezvous`, `address` or
+            `store`. With neither these nor a launcher, the world has one rank.
         rendezvous: A name under which processes of one host and one user meet.
         address: "host:port", at which rank 0 listens for the others.
         store: Any object with `set(key, value)`, and a `get(key)` that waits or gives None.

@@ -267,7 +267,8 @@ def alltoall_single(
     """Send rows of `in_tensor` to each rank, and put the rows that arrive in `out_tensor`.
 
     Args:
-        out_split_sizes, in_split_sizes: The rows from and for each rank. By default, equal parts.
+        out_split_sizes: The rows from each rank. By default, equal parts.
+        in_split_sizes: The rows for each rank, likewise.
 
     `ProcessGroup.all_to_all_v` has the result, the errors and what cancelling does.
     """

@@ -22,7 +22,8 @@ class PartialOperations(Operations):
 
         Args:
             x, dst: As for `send`.
-            num, id: The number of pieces, and which to send.
+            num: The number of pieces.
+            id: Which to send.
 
         Returns:
             A Work for None.
@@ -46,7 +47,8 @@ class PartialOperations(Operations):
 
         Args:
             out, src: As for `recv`.
-            num, id: The number of pieces, and which to fill.
+            num: The number of pieces.
+            id: Which to fill.
 
         Returns:
             A Work for `out`.
@@ -64,8 +66,10 @@ class PartialOperations(Operations):
         """Fill flat piece `j` of `out` from that of rank `j`'s `x`.
 
         Args:
-            out, x: Arrays with the same number of elements. They may be one array.
-            num, id: The group's size, and this rank.
+            out: The array to fill.
+            x: An array with as many elements. It may be `out`.
+            num: The group's size.
+            id: This rank.
 
         Returns:
             A Work for `out`.

@@ -38,7 +38,8 @@ class Graph:
     """Steps that give the result of running in the order written, and overlap where they can.
 
     Ranks must add a group's collectives in the same order, over all their graphs. A graph with a
-    `name` matches the graph of that name on the other ranks, whatever else they have built.
+    `name` matches the graph of that name on the other ranks, whatever else they have built. The
+    name also labels drawings and traces.
     """
 
     __module__ = "aiocoll.graph"
@@ -73,7 +74,9 @@ class Graph:
         Args:
             function: A plain function, which runs in a thread, or a coroutine function, which runs
                 on the loop. For several `writes`, it returns a tuple.
-            reads, writes, updates: Names of values. The step changes its `updates` in place.
+            reads: The names of the values that it only reads.
+            writes: Names for its results.
+            updates: The names of the values that it changes in place.
             name: For errors, drawings and traces. By default, the function's.
             priority: Among ready steps, the highest goes first.
             fresh: No result is a view of an argument, so other steps need not wait to find out.

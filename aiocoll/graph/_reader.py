@@ -89,9 +89,9 @@ class _Source:
 class BufferedReader(Generic[T]):
     """Gives the items of `source` in order, and keeps up to `size` of them read ahead.
 
-    An error of the source is raised after the items before it. With `device`, the NumPy arrays in
-    each item are copied to that GPU, on a stream of the reader's own. Several tasks, or several
-    threads, may share a reader, and a cancelled wait loses no item.
+    The source is a plain iterable or an async one. Its error is raised after the items before it.
+    With `device`, the NumPy arrays in each item are copied to that GPU, on a stream of the reader's
+    own. Several tasks, or several threads, may share a reader, and a cancelled wait loses no item.
     """
 
     __module__ = "aiocoll.graph"

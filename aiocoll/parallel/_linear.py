@@ -105,7 +105,7 @@ class ColumnParallelLinear(Linear):
     """A linear layer of which each rank of `group` holds some output features.
 
     Args:
-        weight, bias: This rank's shards. They are not copied, and are attributes too.
+        weight, bias: This rank's shard. It is not copied, and is an attribute too.
         gather_output: Whether y is whole. Otherwise a rank has its own part of the last axis.
         vocab_size: The outputs are that many tokens, which need not divide among the ranks.
         switches: `sequence_parallel`, `async_allreduce`, `skip_identity` and `fused_grad_add`. The
