@@ -21,7 +21,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-all, lint]
+        target: [test-all, lint, docs]
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
