@@ -2,9 +2,9 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 import contextvars
 import threading
+import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
@@ -14,32 +14,43 @@ from aiocoll._os.threads import Housekeeper
 T = TypeVar("T")
 
 
+class _OpenLoop:
+    """Closes the loop when the last thread that runs or wakes it lets go.
+
+    Waking writes to a descriptor without the GIL. If the loop closed meanwhile, that byte could go
+    to a new connection that has been given the same number.
+    """
+
+    def __init__(self) -> None:
+        self.loop = asyncio.SelectorEventLoop()
+        weakref.finalize(self, self.loop.close).atexit = False
+
+    def run(self) -> None:
+        self.loop.run_forever()
+        del self  # The traceback of a task's error may keep this frame.
+
+
 class _Thread:
     def __init__(self) -> None:
         self.lock = threading.RLock()  # A finalizer may end a task.
-        self.loop: asyncio.AbstractEventLoop | None = None
+        self.open: _OpenLoop | None = None
         self.tasks = 0
 
-    def hold(self) -> asyncio.AbstractEventLoop:
+    def hold(self) -> _OpenLoop:
         with self.lock:
-            if self.loop is None:
-                loop = asyncio.SelectorEventLoop()
-                Housekeeper(lambda: self._run(loop), "aiocoll connections").start()
-                self.loop = loop
+            if self.open is None:
+                opened = _OpenLoop()
+                Housekeeper(opened.run, "aiocoll connections").start()
+                self.open = opened
             self.tasks += 1
-            return self.loop
+            return self.open
 
     def let_go(self) -> None:
         with self.lock:
             self.tasks -= 1
-            if not self.tasks and self.loop is not None:
-                self.loop.stop()
-                self.loop = None
-
-    @staticmethod
-    def _run(loop: asyncio.AbstractEventLoop) -> None:
-        with contextlib.closing(loop):
-            loop.run_forever()
+            if not self.tasks and self.open is not None:
+                self.open.loop.stop()
+                self.open = None
 
 
 _thread = _Thread()
@@ -59,7 +70,8 @@ class Task(Generic[T]):
         self, coroutine: Coroutine[Any, Any, T], cleanup: Callable[[], object] = lambda: None
     ) -> None:
         self.outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
-        self._thread, self._loop, self._cleanup = _thread, _thread.hold(), cleanup
+        self._thread, opened, self._cleanup = _thread, _thread.hold(), cleanup
+        self._loop, self._open = opened.loop, weakref.ref(opened)
         self._loop.call_soon_threadsafe(self._start, coroutine, context=contextvars.Context())
 
     def _start(self, coroutine: Coroutine[Any, Any, T]) -> None:
@@ -80,9 +92,8 @@ class Task(Generic[T]):
 
     def call(self, function: Callable[[], object]) -> None:
         """On the thread, unless the task is over."""
-        if self._thread is _thread:
-            with contextlib.suppress(RuntimeError):  # Its loop has closed.
-                self._loop.call_soon_threadsafe(lambda: self._task.done() or function())
+        if self._thread is _thread and (opened := self._open()):
+            opened.loop.call_soon_threadsafe(lambda: self._task.done() or function())
 
     def cancel(self) -> None:
         self.call(lambda: self._task.cancel())

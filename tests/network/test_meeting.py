@@ -10,6 +10,7 @@ import pytest
 from support import until
 
 import aiocoll
+from aiocoll._rendezvous import background
 
 CHECK = """
         total = world.all_reduce(np.full(300_000, world.rank + 1.0)).result()
@@ -278,3 +279,25 @@ async def test_ranks_with_other_thresholds_are_refused(monkeypatch, address):
     monkeypatch.setattr(_tuning, "current", tunings.pop)
     for error in await join_all(2, address=address):
         assert isinstance(error, aiocoll.MismatchError) and "version of aiocoll" in str(error)
+
+
+def test_the_connections_loop_stays_open_while_a_thread_wakes_it(monkeypatch):
+    """Otherwise the byte that wakes it could go to a descriptor that has been used again."""
+    ending, threads, seen = threading.Event(), queue.Queue(), []
+
+    async def wait():
+        threads.put(threading.current_thread())
+        await until(ending.is_set)
+
+    monkeypatch.setattr(background, "_thread", background._Thread())  # It has no other tasks.
+    task = background.Task(wait())
+    thread = threads.get(timeout=20)
+
+    def wake_late():
+        ending.set()
+        thread.join(20)
+        seen.append((thread.is_alive(), task._loop.is_closed()))
+
+    monkeypatch.setattr(task._loop, "_write_to_self", wake_late)
+    task.call(lambda: None)
+    assert seen == [(False, False)] and task._loop.is_closed()

@@ -114,10 +114,13 @@ class Hosts:
         return [*unshared, "sh", "-c", _ENTER, f"node{host}", str(self.folder / f"hosts{host}")]
 
     def spawn(self, host, *command, **environment):
+        variables = os.environ | {k: str(v) for k, v in environment.items()}
+        if sanitizer := variables.pop("LD_PRELOAD", None):  # ThreadSanitizer crashes a shell.
+            command = ("env", f"LD_PRELOAD={sanitizer}", *command)
         process = subprocess.Popen(
             [*self.enter(host), *map(str, command)],
             cwd=self.folder,
-            env=os.environ | {"TEST_HOST": str(host)} | {k: str(v) for k, v in environment.items()},
+            env=variables | {"TEST_HOST": str(host)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
