@@ -145,8 +145,8 @@ class _Admission(Future):
                 members.tell("admitted")
             return world
         except BaseException:
-            if self._queue is not None:
-                self._queue.singles += len(jobs) * (len(jobs) > 1)
+            if self._queue is not None and len(jobs) > 1:
+                self._queue.singles += len(jobs)
             if world is not None:
                 world._start_closing()
             raise

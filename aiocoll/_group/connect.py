@@ -152,7 +152,9 @@ def join_group(
                 if job.is_alone is None or deadline.cancelled or not is_of_meeting:
                     raise
                 setback = f"Its last admission failed: {error}."
-                if (tries_left := tries_left - job.is_alone) == 0:
+                if job.is_alone:
+                    tries_left -= 1
+                if not tries_left:
                     raise
             finally:
                 job.hang_up()

@@ -40,16 +40,18 @@ def parameters_of(thing):
     return set(inspect.signature(thing).parameters)
 
 
+def is_made_by_callers(kind):
+    is_exempt = issubclass(kind, BaseException | enum.Enum) or kind is aiocoll.Serializer
+    return inspect.isfunction(kind.__init__) and not is_exempt
+
+
 def assert_documents(thing):
     words = set(re.findall(r"\w+", thing.__doc__ or ""))
     assert words, thing
-    takes_arguments = not inspect.isclass(thing) or not (
-        issubclass(thing, BaseException | enum.Enum) or thing is aiocoll.Serializer
-    )
-    if takes_arguments and inspect.isfunction(getattr(thing, "__init__", None)):
-        assert parameters_of(thing.__init__) - COMMON - words == set(), thing
-    elif inspect.isroutine(thing):
+    if inspect.isroutine(thing):
         assert parameters_of(thing) - COMMON - words == set(), thing
+    elif inspect.isclass(thing) and is_made_by_callers(thing):
+        assert parameters_of(thing.__init__) - COMMON - words == set(), thing
 
 
 def test_every_public_module_is_on_the_page():

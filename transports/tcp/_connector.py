@@ -141,12 +141,15 @@ class TcpLink:
         with self._lock:  # A connection that is taken must get a farewell.
             if not self.busy:
                 return
-            answer = _TAKEN if peer in self._unsettled else _GONE
-            if answer == _TAKEN and peer in self._calls and self._rank < peer:
+            if callee != self._rank:
+                answer = _OTHER
+            elif peer not in self._unsettled:
+                answer = _GONE
+            elif peer in self._calls and self._rank < peer:
                 answer = _CROSSED
-            call.socket.send(
-                answer := answer if callee == self._rank else _OTHER, socket.MSG_NOSIGNAL
-            )
+            else:
+                answer = _TAKEN
+            call.socket.send(answer, socket.MSG_NOSIGNAL)
             if answer == _TAKEN:
                 if peer in self._calls:
                     self._calls[peer].cancel()
