@@ -68,7 +68,7 @@ async def test_collectives_and_closing_stay_far_below_a_full_mesh(connections, m
         await asyncio.gather(*map(everything, groups))
     await until(lambda: not service.closing_links())
     print(len(connections), "connections")
-    assert size < len(connections) < 0.4 * size * (size - 1) / 2
+    assert size < len(connections) < size * (size - 1) / 2 / 3
 
 
 async def test_ranks_that_call_each_other_at_once_get_one_connection(ring):
