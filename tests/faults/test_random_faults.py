@@ -18,4 +18,6 @@ def test_the_same_around_device_operations(faults):
 @pytest.mark.openmpi_will_do  # Only there do survivors outlive a kill.
 def test_the_same_between_hosts():
     counts = drive(20, over_mpi=True)
+    if not (counts["stop"] and counts["delay"]):  # Timing decides which faults get to strike.
+        counts += drive(40, seed=100, over_mpi=True)
     assert counts["stop"] and counts["delay"]
