@@ -195,13 +195,14 @@ cdef inline void submit_task(Operation operation) noexcept:
 
 cdef Work proceed_on_device(Future future, Operation first, Operation second):
     """`first` has the options of the call. It, or `second`, is on a device."""
-    cdef Work work = work_for(future)
     cdef Operation driven = second if first.on_device is None else first
     cdef CEngine *engine = driven.group.engine.c
     cdef int64_t patience = GLANCE if first.synchronous else 0
     if driven.submitted:
         with nogil:
             engine_drive(engine, driven.op, patience, driven.op.started + 4 * patience)
+    # Only now: this can raise or run finalizers, and the task may have been reserved for the drive.
+    cdef Work work = work_for(future)
     driven.group.engine.after_call()
     if first.synchronous:
         wait_for_launch(future, first, second, NEVER, True)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import threading
+import time
 import weakref
 from pathlib import Path
 
@@ -102,6 +103,35 @@ def test_an_unchecked_call_goes_straight_to_nccl(world, cupy, simulation):
     if world.rank == 0:  # Its call has returned before rank 1 has made one.
         world.send_object(None, 1)
     assert x.get().tolist() == [4] * 4
+
+
+@unchecked
+def test_a_launcher_that_is_awake_leaves_a_synchronous_call_to_its_caller(world, cupy, simulation):
+    x, threads = cupy.ones(4), set()
+    world.all_reduce(x, op="max", use_calc_stream=True)
+    for size in range(5, 1000):
+        world.all_reduce(cupy.ones(size), op="max", use_calc_stream=True)  # The launcher's.
+        simulation.clear_calls()
+        if world.rank == 1:
+            world.recv_object(0)
+        world.all_reduce(x, op="max", use_calc_stream=True)
+        threads.update(call.thread for call in simulation.calls())
+        if world.rank == 0:
+            world.send_object(None, 1)
+        x.get()
+    assert threads == {threading.current_thread().name}
+
+
+@unchecked
+def test_a_synchronous_call_is_launched_behind_one_that_waits_for_a_late_rank(world, cupy):
+    x, y = cupy.ones(4), cupy.ones(4, "int32")
+    world.all_reduce(x, use_calc_stream=True)
+    if world.rank == 1:
+        time.sleep(0.1)  # Rank 0's caller goes to sleep, so the launcher must take both.
+    first_of_its_kind = world.all_reduce(y, sync_op=False)
+    world.all_reduce(x, use_calc_stream=True)
+    first_of_its_kind.wait()
+    assert (x.get().tolist(), y.get().tolist()) == ([4] * 4, [2] * 4)
 
 
 @unchecked

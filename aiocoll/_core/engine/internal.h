@@ -349,7 +349,7 @@ void task_matched(Engine *, struct Task *);
 void task_download(Engine *, struct Task *);
 void task_upload(Engine *, struct Task *);
 bool task_attend(Engine *, struct Task *);
-void task_unattend(Engine *, const struct Task *);
+void task_unattend(Engine *, struct Task *);
 bool task_is_committed(const struct Task *);
 bool task_is_paired(struct Task *);
 bool task_fail(Engine *, Op *, Outcome, int culprit); /* false: it is to fail as on the host */

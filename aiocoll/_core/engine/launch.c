@@ -22,6 +22,13 @@ static bool suits_caller(const Task *task, const Task *driven)
     return !task->needs_preparing && (is_own || !task->has_kernels) && !may_block(task);
 }
 
+/* A synchronous unchecked call is due as soon as it is submitted. Any thread that is awake could
+   take it before its caller has begun to drive. */
+static bool is_for_another(const Task *task, const Task *driven)
+{
+    return task->is_reserved && task != driven && suits_caller(task, task);
+}
+
 /* The halves of a sendrecv form one NCCL group if they are neighbours in the order. That only
    loosens the order, so each rank may choose for itself. But not at a first use: NCCL then
    connects to one peer after the other, in an order of its own. And not with one peer for both,
@@ -85,7 +92,8 @@ bool launch_take(Device *device, const Task *driven, Launch *launch, int64_t *re
 {
     for (int queue = 0; queue < QUEUE_COUNT && !device->launch; queue++) {
         Task *task = LIST_FIRST(&device->queues[queue], Task, in_device);
-        if (!task || !task->is_decided || !gather(device, task, launch, retry_at))
+        if (!task || !task->is_decided || is_for_another(task, driven)
+            || !gather(device, task, launch, retry_at))
             continue;
         if (driven && !(suits_caller(task, driven)
                         && suits_caller(launch->tasks[launch->count - 1], driven))) {

@@ -238,7 +238,7 @@ bool engine_drive(Engine *engine, Op *op, int64_t patience, int64_t until)
         caller_enter(engine);
     else
         engine_lock(engine);
-    const Task *task = op ? op->task : NULL;
+    Task *task = op ? op->task : NULL;
     count_attendants(engine, op != NULL);
     bool worked = work(engine, op, patience, until, true);
     count_attendants(engine, -(op != NULL));

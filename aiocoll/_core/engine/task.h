@@ -79,6 +79,7 @@ typedef struct Task {
 
     atomic_int holds; /* the binding keeps the task and its arrays until there are none */
     atomic_bool is_launched;
+    atomic_bool is_reserved; /* for its caller, from its submission to the end of its first drive */
     atomic_bool is_behind; /* the calculation stream has not reached it */
 } Task;
 

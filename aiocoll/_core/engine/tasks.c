@@ -142,14 +142,16 @@ void task_start_unmatched(Engine *engine, Op *op)
 {
     Task *task = op->task;
     op_matched(engine, op);
-    if (task->communicator->outcome)
+    if (task->communicator->outcome) {
         task_fail_with(engine, task, task->communicator);
-    else if (task->route == ROUTE_CONNECT)
+    } else if (task->route == ROUTE_CONNECT) {
         task->stage = STAGE_ON_HOST;
-    else if (task->communicator->is_ready)
+    } else if (task->communicator->is_ready) {
+        task->is_reserved = task->is_sync;
         task_decide(engine, task, 0);
-    else
+    } else {
         task_wait(engine, task);
+    }
 }
 
 uint64_t task_propose_connection(Task *task)
@@ -315,8 +317,10 @@ bool task_attend(Engine *engine, Task *task)
     return moved;
 }
 
-void task_unattend(Engine *engine, const Task *task)
+/* Hurrying wakes the launcher, which may have passed the task over. */
+void task_unattend(Engine *engine, Task *task)
 {
+    task->is_reserved = false;
     if (task->op || device_is_busy(task->device))
         progress_hurry(engine);
 }
