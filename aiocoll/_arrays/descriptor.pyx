@@ -15,6 +15,9 @@ from aiocoll._arrays import dtypes
 
 cnp.import_array()
 
+cdef extern from "Python.h":
+    void PyObject_GC_UnTrack(void *)
+
 cdef extern from "numpy/arrayobject.h":
     object PyArray_NewFromDescr(
         void *kind, void *dtype, int ndim, intptr_t *shape, intptr_t *strides, void *data,
@@ -348,6 +351,8 @@ cpdef Descriptor describe(x, bint writes=False, str cure="pass one that can be w
     cdef Descriptor array
     if cnp.PyArray_CheckExact(x):
         array = of_ndarray(<cnp.ndarray>x, x)
+        # The collector cannot see into an ndarray, and would visit a tree's many for nothing.
+        PyObject_GC_UnTrack(<void *>array)
     elif type(x) is Descriptor:
         array = <Descriptor>x
     elif type(x) is cupy_type:

@@ -1,6 +1,8 @@
 /* One chunk of one step: where its inputs are, where its result goes, and how it gets there. */
 #include "run.h"
 
+#define SEGMENTS_AHEAD 8 /* they lie anywhere, so the processor cannot guess the next */
+
 typedef struct {
     Op *op;
     Run *run;
@@ -109,7 +111,8 @@ static inline bool is_on_network(const Engine *engine, const Chunk *chunk, int p
 typedef struct {
     const View *view; /* a local port's, or a segment of that; NULL if there is no such port */
     int64_t offset;
-    bool is_segment, is_mixed;
+    const View *end; /* of the segments; NULL if `view` is not one */
+    bool is_mixed;
 } Cursor;
 
 /* The part of a chunk that lies in one array on each side. */
@@ -187,7 +190,7 @@ static inline Cursor cursor_at(const Chunk *chunk, int port)
     Cursor cursor = {whole, whole ? offset_at(chunk, port) : 0};
     if (whole && whole->segments) {
         cursor.view = view_segment_at(whole, &cursor.offset);
-        cursor.is_segment = true;
+        cursor.end = whole->segments + whole->segment_count;
         cursor.is_mixed = whole->is_mixed;
     }
     return cursor;
@@ -196,10 +199,12 @@ static inline Cursor cursor_at(const Chunk *chunk, int port)
 /* Ends the slice no later than the cursor's segment. */
 static inline void narrow(Slice *slice, Cursor *cursor)
 {
-    if (!cursor->is_segment)
+    if (!cursor->end)
         return;
     for (; cursor->offset == cursor->view->bytes; cursor->view++)
         cursor->offset = 0;
+    if (cursor->end - cursor->view > SEGMENTS_AHEAD)
+        __builtin_prefetch(cursor->view[SEGMENTS_AHEAD].data);
     slice->bytes = smaller(slice->bytes, cursor->view->bytes - cursor->offset);
     if (cursor->is_mixed) {
         slice->element = cursor->view->element;
