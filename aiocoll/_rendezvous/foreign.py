@@ -66,7 +66,8 @@ class ForeignStore(Store):
         try:
             return method(*arguments)
         except Exception as error:
-            message = f"init failed on rank {self._rank}: its store raised {error!r}"
+            cause = f"{type(error).__name__}: {error}"  # Redis leaves the text out of its repr.
+            message = f"init failed on rank {self._rank}: its store raised {cause}"
             raise CommunicationError(message) from error
 
     def _write(self, key: object, record: Any) -> None:

@@ -215,9 +215,13 @@ async def test_a_store_names_the_rank_that_does_not_come():
 
 
 def test_stores_that_do_not_work():
+    class RedisError(Exception):
+        def __repr__(self):
+            return "network:ConnectionError"
+
     class Broken(WaitingStore):
         def get(self, key):
-            raise ConnectionError("it is down")
+            raise RedisError("it is down")
 
     class Confused(WaitingStore):
         def get(self, key):
@@ -225,7 +229,7 @@ def test_stores_that_do_not_work():
 
     with pytest.raises(TypeError, match=r"needs set\(key, value\)"):
         aiocoll.init(store=queue.Queue(), rank=0, size=2)
-    with pytest.raises(aiocoll.CommunicationError, match=r"store raised ConnectionError.*is down"):
+    with pytest.raises(aiocoll.CommunicationError, match="store raised RedisError: it is down"):
         aiocoll.init(store=Broken(), rank=0, size=2)
     with pytest.raises(aiocoll.CommunicationError, match="not the text of any set"):
         aiocoll.init(store=Confused(), rank=1, size=2)
