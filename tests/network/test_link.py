@@ -42,7 +42,7 @@ def connections(monkeypatch):
 @pytest.fixture
 def ring(monkeypatch, connections):
     """Six ranks, each connected only to its neighbours."""
-    monkeypatch.setattr(_connect, "_is_needed_at_once", lambda a, b, n: b - a in (1, n - 1))
+    monkeypatch.setattr(_connect, "_is_needed_at_once", lambda a, b, n: abs(b - a) in (1, n - 1))
     with local_groups(6, transport="auto", timeout=30) as groups:
         yield groups
 
@@ -114,7 +114,7 @@ async def test_a_failure_is_told_to_ranks_that_were_never_connected(ring):
 def test_a_death_is_noticed_by_ranks_that_were_never_connected(job):
     source = """
         from aiocoll.transports.tcp import _connect
-        _connect._is_needed_at_once = lambda a, b, n: b - a == 1
+        _connect._is_needed_at_once = lambda a, b, n: abs(b - a) == 1
         world = aiocoll.init("tcp")
         if world.rank == 3:
             if os.fork() == 0:  # It must not keep the connections alive.
@@ -263,7 +263,7 @@ async def test_a_rank_that_closes_while_it_is_called_has_not_failed(monkeypatch,
 def test_a_death_that_only_neighbours_see_reaches_other_hosts(job):
     source = """
         from aiocoll.transports.tcp import _connect
-        _connect._is_needed_at_once = lambda a, b, n: (a, b) == (1, 2)
+        _connect._is_needed_at_once = lambda a, b, n: {a, b} == {1, 2}
         world = aiocoll.init()
         if world.rank == 0:
             os._exit(0)

@@ -63,7 +63,7 @@ def _is_needed_at_once(rank: int, peer: int, size: int) -> bool:
 
 
 def _first_calls(rank: int, peers: Sequence[int], size: int) -> list[int]:
-    needed = [peer for peer in peers if _is_needed_at_once(min(rank, peer), max(rank, peer), size)]
+    needed = [peer for peer in peers if _is_needed_at_once(rank, peer, size)]
     if peers and not needed:  # With no connection at all, it would hear no rumour.
         return [peers[rank % len(peers)]]
     return [peer for peer in needed if peer > rank]
