@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from support import ROOT
+from support.interface import members_of, parse, signature_of
 
 import aiocoll
 
@@ -27,17 +28,8 @@ def public_modules():
             yield ".".join(parts)
 
 
-def members_of(kind):
-    ours = [base for base in kind.__mro__ if base.__module__.startswith("aiocoll")]
-    names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
-    return {name for name in names if not name.startswith("_")}
-
-
-def parameters_of(thing):
-    # `inspect` cannot look up ANY in the signature of a compiled method.
-    if compiled := getattr(thing, "__text_signature__", None):
-        return set(re.findall(r"[(,] ?\$?(\w+)", compiled))
-    return set(inspect.signature(thing).parameters)
+def parameters_of(function):
+    return set(parse(signature_of(function)).parameters)
 
 
 def is_made_by_callers(kind):
