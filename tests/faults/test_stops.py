@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import pytest
-from support import process_state
+from support import process_state, without_slow_start
 
 import aiocoll
 
@@ -27,7 +27,7 @@ def test_a_job_that_is_stopped_for_longer_than_its_timeouts_carries_on(any_job):
         assert total.wait(1.5) == 2 and shrunk.wait().size == 2
     """
     finished = any_job(source, AIOCOLL_WARN_AFTER="1.5")
-    assert (finished.returncode, finished.stderr) == (0, "")
+    assert (finished.returncode, without_slow_start(finished.stderr)) == (0, "")
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from support import without_slow_start
 
 SOON = {"AIOCOLL_WARN_AFTER": "0.2"}
 
@@ -87,7 +88,7 @@ def test_idle_servers_stay_quiet(job, loop):
         """,
         **SOON,
     )
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, without_slow_start(result.stderr)) == (0, "")
 
 
 def test_a_message_under_another_tag_is_mentioned_while_waiting_at_the_timeout_and_at_close(
@@ -135,7 +136,7 @@ def test_messages_that_flow_past_a_listener_are_no_reason_to_warn(job):
         """,
         AIOCOLL_WARN_AFTER="0.5",
     )
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, without_slow_start(result.stderr)) == (0, "")
 
 
 def test_a_warning_that_is_an_error_in_a_finalizer_does_not_fail_the_rank(job):

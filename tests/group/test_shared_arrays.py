@@ -157,7 +157,7 @@ async def test_a_stopped_peer_never_writes_an_array_whose_operation_has_failed(w
 @pytest.mark.ranks(2)
 async def test_what_an_aborting_rank_had_lent_is_not_read(world):
     group = await world.split(0)
-    x = await group.empty(1_000_000, "float32")
+    x = await group.empty(4_000_000, "float32")  # More than any link's window.
     pid = (await world.all_gather(os.getpid()))[1]
     x.fill(1 - world.rank)
     if world.rank == 1:

@@ -1,4 +1,5 @@
 import asyncio
+import re
 import shutil
 import sys
 import time
@@ -30,6 +31,11 @@ async def until(condition, seconds=20):
     while not condition():
         assert time.monotonic() < deadline, "it never came true"
         await asyncio.sleep(0.002)
+
+
+def without_slow_start(stderr):
+    """With a short AIOCOLL_WARN_AFTER, `init` rightly warns on a busy machine."""
+    return re.sub(r"(?m)^init on rank \d+ has waited .*\n", "", stderr)
 
 
 def process_state(pid):

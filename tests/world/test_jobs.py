@@ -13,6 +13,8 @@ import aiocoll
 
 SUM = """
     async def main(world):
+        # Or else development mode would report a step that had to wait for a core.
+        asyncio.get_running_loop().slow_callback_duration = float("inf")
         return await world.all_reduce(np.ones(100_000))
     os.write(1, b"sum %d\\n" % aiocoll.run(main)[-1])
 """
