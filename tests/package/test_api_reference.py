@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 from support import ROOT
-from support.interface import members_of, parse, signature_of
+from support.interface import MODULES, members_of, parse, signature_of
 
 import aiocoll
 
 PAGE = (ROOT / "docs" / "api.md").read_text()
 # The docstring of ProcessGroup, or of the module, has these.
 COMMON = {"sync_op", "use_calc_stream", "timeout", "stream", "name", "options", "group", "self"}
-DOCUMENTED = ["aiocoll", "aiocoll.stream", "aiocoll.graph", "aiocoll.parallel", "aiocoll.testing"]
+DOCUMENTED = [name for name in MODULES if name != "aiocoll.contract"]
 
 
 def public_modules():

@@ -15,7 +15,8 @@ def serves(old, new, has_same_place):
     if old.kind in (old.POSITIONAL_ONLY, old.KEYWORD_ONLY):
         kinds.add(old.POSITIONAL_OR_KEYWORD)
     is_placed = has_same_place or old.kind in (old.KEYWORD_ONLY, old.VAR_KEYWORD)
-    return new.kind in kinds and is_placed and old.default in (old.empty, new.default)
+    keeps_default = old.default is old.empty or repr(old.default) == repr(new.default)
+    return new.kind in kinds and is_placed and keeps_default
 
 
 def breaks(released, now):

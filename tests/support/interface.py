@@ -1,10 +1,11 @@
 """The public names and their parameters. As a script, it prints tests/package/released.txt."""
 
-import ast
 import enum
 import importlib
 import inspect
 from inspect import Parameter
+
+import aiocoll
 
 MODULES = [
     "aiocoll",
@@ -24,12 +25,8 @@ def members_of(kind):
 
 
 def parse(text):
-    """The `Signature` that is written so. Its defaults stay text."""
-    arguments = ast.parse(f"def f{text}: pass").body[0].args
-    for defaults in arguments.defaults, arguments.kw_defaults:
-        defaults[:] = [each and ast.Constant(ast.unparse(each)) for each in defaults]
-    function = ast.Expression(ast.Lambda(arguments, ast.Constant(None)))
-    return inspect.signature(eval(compile(ast.fix_missing_locations(function), text, "eval")))
+    """The `Signature` that is written so."""
+    return inspect.signature(eval(f"lambda {text[1:-1]}: None", {"ANY": aiocoll.ANY}))
 
 
 def signature_of(function):
