@@ -20,9 +20,6 @@ FULL = """
                 assert "262144 unfinished operations" in str(error)
             else:
                 raise AssertionError("it was admitted")
-
-    def resident():
-        return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 """
 
 
@@ -53,11 +50,22 @@ def test_retries_stay_within_the_limit_and_keep_the_ranks_in_step(job):
 
 def test_retries_take_no_memory_while_a_peer_is_away(job):
     source = """
+    import ctypes
+
+    # With huge pages, one byte more may take 2 MiB.
+    PR_SET_THP_DISABLE = 41
+    assert ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
+
+    def private_bytes():  # Not the pages of code that runs for the first time.
+        _, resident, shared = map(int, open("/proc/self/statm").read().split()[:3])
+        return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
+
     if rank == 0:
         works = fill()
-        before = resident()
+        before = private_bytes()
         refusals(30_000), refusals(30_000, "n")
-        assert resident() - before < 2 << 20
+        grown = private_bytes() - before
+        assert grown < 1 << 20, grown
         assert works.pop().cancel()
         try:
             world.sendrecv(empty, 0, empty, 0, tag=1)  # That is two operations.
@@ -70,7 +78,7 @@ def test_retries_take_no_memory_while_a_peer_is_away(job):
         world.recv(empty, 0).wait()
     """
     finished = job(FULL + source)
-    assert (finished.returncode, finished.stdout.split()[-1]) == (0, "refused")
+    assert finished.returncode == 0 and finished.stdout.split()[-1] == "refused"
 
 
 # Rank 1 has no room for a second copy of a message, which is larger than malloc's spare arenas.
