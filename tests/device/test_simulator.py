@@ -938,6 +938,17 @@ def test_a_job_can_lack_things(job, variable, text):
     assert text in job(source, launcher="python", **{variable: "0"}).stderr
 
 
+def test_a_communicator_may_outlive_the_interpreters_globals(job):
+    source = """
+        import cupy, simulation
+        nccl = cupy.cuda.nccl
+        # Where the simulated libnccl keeps those that aiocoll had no time to end.
+        simulation._libraries._communicators[0] = nccl.NcclCommunicator(1, nccl.get_unique_id(), 0)
+    """
+    result = job(source, launcher="python")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def test_the_fixture_fails_a_test_for_a_swallowed_violation(job, tmp_path):
     race = """
         import contextlib, cupy

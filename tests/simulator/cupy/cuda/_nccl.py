@@ -56,6 +56,7 @@ def _hang_if_told(name, communicator=None):
 
 class NcclCommunicator:
     _inner = None
+    _deferred = _process.deferred  # Globals are gone late in the interpreter's exit.
 
     def __init__(self, ndev, commId, rank, config=None):
         ndev, rank, device = index(ndev), index(rank), thread.device
@@ -88,7 +89,7 @@ class NcclCommunicator:
             else:
                 inner.last.when_done.append(inner.end)
 
-        _process.deferred.append(collect)
+        self._deferred.append(collect)
 
     @property
     def comm(self):
