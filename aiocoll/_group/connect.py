@@ -23,12 +23,13 @@ from aiocoll._os import addresses
 from aiocoll._os.addresses import Address
 from aiocoll._rendezvous.authentication import Purpose
 from aiocoll._rendezvous.bootstrap import LOOK_INTERVAL, PATIENCE, Deadline
-from aiocoll._rendezvous.connections import Caller
+from aiocoll._rendezvous.connections import Caller, Connection
 from aiocoll._rendezvous.lines import Line
 from aiocoll._rendezvous.listener import REQUEST
 from aiocoll._world.options import Options
 
 _TRIES_ALONE = 2
+_TURN_SECONDS = 5.0  # At one listener, whose process may be stuck and no longer a member.
 
 
 class _Job(Meeting):
@@ -73,16 +74,27 @@ class _Job(Meeting):
         self._deadline.finding = lambda: f"{caller.finding()} {setback}".strip()
         while (connection := caller.poll(LOOK_INTERVAL)) is None:
             self._check_time()
+        found = f"A listener has taken its call, but no accept has let it in. {setback}".strip()
+        self._deadline.finding = lambda: found
+        while connection is not None:
+            connection = self._wait_at(connection, caller)
+        caller.close()
+
+    def _wait_at(self, connection: Connection, caller: Caller) -> Connection | None:
+        """Gives another listener's connection, if one answers after this one has had its turn."""
+        self.hang_up()  # Or one accept could invite the job twice.
         self._line, self._shared = Line(connection.socket), connection.shared
         with contextlib.suppress(OSError):  # Reading will tell.
             self.address = addresses.own_end(connection.socket)
             size = 1 if self._private is None else self._private.size
             connection.socket.send(REQUEST.pack(size), socket.MSG_NOSIGNAL)
-        found = f"A listener has taken its call, but no accept has let it in. {setback}".strip()
-        self._deadline.finding = lambda: found
+        has_others = caller.look_further(_TURN_SECONDS)
         self._check_time()
         while not (self._line.wait(time.monotonic() + LOOK_INTERVAL) or self._line.ended):
             self._check_time()
+            if has_others and (other := caller.poll(0)) is not None:
+                return other
+        return None
 
     def _exchange(self, message: Any = None) -> Any:
         """The first rank's `message` goes to the member, whose next comes to every rank."""

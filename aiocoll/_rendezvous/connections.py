@@ -25,6 +25,7 @@ _ACCEPTS_PER_PASS = 16  # So that a flood cannot push a member out between two o
 _PROOF_SECONDS = 10.0
 _FIRST_ATTEMPT_SECONDS = 1.5  # A lost SYN is sent again after 1 s.
 _LONGEST_PAUSE = 0.1
+_Pair = tuple[Address, Address]  # As it was given, and with an IP for its name.
 
 
 class Connection(NamedTuple):
@@ -151,13 +152,14 @@ class Caller:
         self._failures: dict[Address, str] = {}
         self._task: background.Task[Connection | None] | None = None
         self._pause, self._seconds = 0.002, _FIRST_ATTEMPT_SECONDS
+        self._order: list[_Pair] = []  # From the one that answered last.
 
     def finding(self) -> str:
         """A sentence on why it has no connection, if it has tried."""
         reasons = [f"at {address} {reason}" for address, reason in list(self._failures.items())]
         return f"It has tried to connect, but {'; '.join(reasons)}." if reasons else ""
 
-    def _resolve(self) -> list[tuple[Address, Address]]:
+    def _resolve(self) -> list[_Pair]:
         pairs = []
         for target in self._targets:
             try:
@@ -166,21 +168,50 @@ class Caller:
                 self._failures[target] = why_failed(error)
         return pairs
 
-    async def _try_each(self, pairs: list[tuple[Address, Address]]) -> Connection | None:
-        for target, address in pairs:
-            try:
-                async with asyncio.timeout(self._seconds):
-                    connection = await dial(address, self._secret, self._purpose, self._seconds)
-            except RefusedError as error:
-                raise CommunicationError(f"{target} refused this process: {error}") from None
-            except OSError as error:
-                self._failures[target] = why_failed(error)
-                if isinstance(error, TimeoutError):  # The way may be long, or the process busy.
-                    self._seconds = min(self._seconds + 0.5, _PROOF_SECONDS)
-            else:
-                self._failures.clear()
+    async def _try_each(self, pairs: list[_Pair]) -> Connection | None:
+        for pair in pairs:
+            if (connection := await self._try(pair, pairs)) is not None:
                 return connection
         return None
+
+    async def _try(self, pair: _Pair, pairs: list[_Pair]) -> Connection | None:
+        target, address = pair
+        try:
+            async with asyncio.timeout(self._seconds):
+                connection = await dial(address, self._secret, self._purpose, self._seconds)
+        except RefusedError as error:
+            raise CommunicationError(f"{target} refused this process: {error}") from None
+        except OSError as error:
+            self._failures[target] = why_failed(error)
+            if isinstance(error, TimeoutError):  # The way may be long, or the process busy.
+                self._seconds = min(self._seconds + 0.5, _PROOF_SECONDS)
+            return None
+        self._failures.clear()
+        self._order = pairs[pairs.index(pair) :] + pairs[: pairs.index(pair)]
+        return connection
+
+    async def _try_others(self, others: list[_Pair], pause: float) -> Connection:
+        while True:
+            await asyncio.sleep(pause)
+            for pair in others:
+                with contextlib.suppress(CommunicationError):  # It may have a secret of its own.
+                    if (connection := await self._try(pair, self._order)) is not None:
+                        return connection
+
+    def look_further(self, pause: float) -> bool:
+        """Calls the addresses after the last that answered, once in each `pause`, if there are any.
+
+        Until one answers, `poll(0)` does not block: no name is looked up again.
+        """
+        target, address = self._order[0]
+        family = addresses.family_of(address.host)
+
+        def is_same(name: Address, each: Address) -> bool:  # A host may have an IP of each family.
+            return each == address or (name == target and addresses.family_of(each.host) != family)
+
+        if others := [pair for pair in self._order if not is_same(*pair)]:
+            self._task = background.Task(self._try_others(others, pause))
+        return bool(others)
 
     def poll(self, seconds: float) -> Connection | None:
         """Raises `CommunicationError` for a wrong secret or version."""

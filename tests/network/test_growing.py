@@ -17,7 +17,8 @@ from support import process_state, until
 
 import aiocoll
 from aiocoll._group import accept as accept_module
-from aiocoll._rendezvous import authentication
+from aiocoll._group import connect as connect_module
+from aiocoll._rendezvous import authentication, connections
 from aiocoll._world import runtime
 from aiocoll.testing import local_groups
 
@@ -109,6 +110,59 @@ async def test_the_newcomer_may_start_first_and_tries_each_address(address):
             await until(lambda: first.waiting)
         with aiocoll.listen(address, secret=SECRET) as second:
             await check_and_close([*await accept(members, second, wait=30), await newcomer])
+
+
+@pytest.fixture
+def short_turns(monkeypatch):
+    monkeypatch.setattr(connect_module, "_TURN_SECONDS", 0.2)
+
+
+def resolve_to(monkeypatch, *ips):
+    def resolve(target):
+        return [target._replace(host=ip) for ip in ips]
+
+    monkeypatch.setattr(connections.addresses, "resolve", resolve)
+
+
+async def test_a_job_leaves_listeners_that_nobody_serves(listener, address, short_turns):
+    with contextlib.ExitStack() as stack:
+        first, foreign, second = (
+            stack.enter_context(aiocoll.listen("127.0.0.1:0", secret=secret))
+            for secret in (SECRET, "another", SECRET)
+        )
+        members, job = (stack.enter_context(local_groups(2)) for _ in range(2))
+        listed = [first.address, address, foreign.address, second.address, listener.address]
+        waits = [connect(listed, group=each) for each in job]
+        grown = await accept(members, listener, wait=60)
+        await check_and_close([*grown, *await asyncio.gather(*waits)])
+        await until(lambda: first.waiting == second.waiting == 0)
+
+
+async def test_a_job_comes_round_again_to_the_hosts_of_one_name(listener, monkeypatch, short_turns):
+    port = listener.address.split(":")[1]
+    with local_groups(1) as members, aiocoll.listen(f"127.0.0.2:{port}", secret=SECRET) as other:
+        resolve_to(monkeypatch, "127.0.0.1", "127.0.0.2")
+        newcomer = connect(f"members:{port}")
+        await until(lambda: other.waiting)
+        await check_and_close([*await accept(members, listener, wait=60), await newcomer])
+
+
+async def test_a_job_keeps_its_place_while_no_other_listener_answers(
+    listener, address, monkeypatch, short_turns
+):
+    async def dial(target, *arguments, dial=connections.dial):
+        dialled.append(str(target))
+        return await dial(target, *arguments)
+
+    dialled = []
+    monkeypatch.setattr(connections, "dial", dial)
+    resolve_to(monkeypatch, "127.0.0.1", "::1")
+    with local_groups(1) as members:
+        newcomer = connect([listener.address, listener.address, address])
+        await until(lambda: dialled.count(address) >= 2)
+        port = listener.address.split(":")[1]
+        assert [each for each in dialled if each.endswith(f":{port}")] == [listener.address]
+        await check_and_close([*await accept(members, listener, wait=60), await newcomer])
 
 
 async def test_a_listener_outlives_shrink_and_a_dropped_world_closes(listener):
