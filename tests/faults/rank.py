@@ -138,7 +138,7 @@ async def main(world, plan):
                 continue
             if step in common:
                 rng = random.Random(f"{seed} {step} together")
-                await strikes.TOGETHER[common[step]](group, rng, plan["timeout"])
+                await strikes.TOGETHER[common[step]](group, rng)
             rng = random.Random(f"{seed} {step}")
             await perform(group, step, rng, wait, shared, plan["timeout"])
             step += 1

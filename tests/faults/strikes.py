@@ -112,16 +112,17 @@ def inject(kind, rng):
 # What all members do at once. None of it may cause an error in the steps that follow.
 
 
-async def suspend(group, rng, timeout):
-    """The whole job stops for longer than its timeout, wherever each rank then is."""
-    moment = await group.all_reduce(time.monotonic(), "max") + 0.2
+async def suspend(group, rng):
+    """The whole job stops for longer than the timeout of a call that all but one rank are in."""
+    timeout, moment = 4 * TIMEOUT, await group.all_reduce(time.monotonic(), "max") + 0.2
     stop_self(max(0, moment - time.monotonic()), timeout + 0.3)
     if group.rank == rng.randrange(group.size):
         say(fault="suspend")
         time.sleep(max(0, moment - time.monotonic() + timeout + 0.3 + rng.uniform(0, 0.01)))
+    await group.barrier(timeout=timeout)
 
 
-async def withdraw(group, rng, timeout):
+async def withdraw(group, rng):
     """Receives are cancelled before, while and after their messages arrive."""
     lengths = [rng.choice([1, 9000, 120_000]) for _ in range(3)]
     after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
@@ -130,17 +131,15 @@ async def withdraw(group, rng, timeout):
     await asyncio.sleep(rng.choice([0, 0.0005, 0.01]))
     assert all(receive.cancel() for receive in reversed(receives))
     for index, length in enumerate(lengths):
-        message = await group.recv(np.empty(length, int), before, 1000, timeout=timeout)
+        message = await group.recv(np.empty(length, int), before, 1000)
         assert (message == index).all(), "a cancelled receive changed the order"
     await aiocoll.Work.all(sends)
     if group.rank == 0:
         say(fault="withdraw")
 
 
-async def deadlock(group, rng, timeout):
+async def deadlock(group, rng):
     """Some ranks each receive from the next, and block."""
-    if group.size < 2:  # On a busy machine, timeouts can leave a rank alone.
-        return
     cycle = rng.sample(range(group.size), rng.randint(2, group.size))
     if group.rank in cycle:
         try:

@@ -8,6 +8,7 @@ import weakref
 import numpy as np
 import pytest
 from support import until
+from support.plugin_suites import eventually
 
 import aiocoll
 from aiocoll._group import then
@@ -85,7 +86,8 @@ def test_a_long_chain_neither_recurses_nor_keeps_its_results(pair, fails):
         assert not results and isinstance(end.exception(), KeyError)
     else:
         assert end.wait() == 5001
-        assert sum(result() is not None for result in results) <= 2
+        # A thread that has yet to return from its job still holds that one.
+        assert eventually(lambda: sum(result() is not None for result in results) <= 2)
 
 
 async def test_the_error_of_an_operation_surfaces_at_the_end(pair):
