@@ -58,7 +58,7 @@ def plan_job(seed, over_mpi, on_device):
         kinds = [*TOGETHER, "withdraw"]
         faults = [(None, *each) for each in zip(rng.sample(range(STEPS), 4), kinds, strict=True)]
         faults += anywhere(["ctrl_c"] * 8 + ["cancel"] * 2)
-        plan["timeout"] = DEADLINE / 3  # On a busy machine, tiny chunks take seconds for one call.
+        plan["timeout"] = DEADLINE / 3  # Which a busy machine must not reach.
     if on_device:
         plan["options"] = rng.choice([{}, {}, {"check": False}, {"transport": "shm"}])
     return plan | {"faults": faults}

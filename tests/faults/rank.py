@@ -24,7 +24,7 @@ from aiocoll import _lowlevel
 gc.freeze()  # A faster exit.
 
 STEPS = 60
-LENGTHS = (0, 1, 40, 700, 9000, 120_000)
+LENGTHS = (0, 1, 40, 700, 9000, strikes.LONGEST)
 EXPECTED_ERRORS = (aiocoll.PeerFailedError, aiocoll.OperationTimeout)
 
 

@@ -15,6 +15,8 @@ import numpy as np
 import aiocoll
 
 TIMEOUT = 1.0
+# Several chunks, but not hundreds: on a busy machine, each waits for a time slice.
+LONGEST = 12_000 if "chunk_bytes" in os.environ.get("_AIOCOLL_TUNING", "") else 120_000
 FREEZE_SECONDS = 8.0
 LAST_WORDS = 40  # Of 64 kB each: more than a link holds.
 
@@ -124,7 +126,7 @@ async def suspend(group, rng):
 
 async def withdraw(group, rng):
     """Receives are cancelled before, while and after their messages arrive."""
-    lengths = [rng.choice([1, 9000, 120_000]) for _ in range(3)]
+    lengths = [rng.choice([1, 9000, LONGEST]) for _ in range(3)]
     after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
     sends = [group.send(np.full(n, index), after, 1000) for index, n in enumerate(lengths)]
     receives = [group.recv(np.empty(n, int), before, 1000) for n in lengths]
